@@ -13,22 +13,13 @@ import argparse
 import json
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-from timing import machine
+from timing import machine, timed
 
 Result = tuple[float, int]  # seconds, steps
 PEER = str(Path(__file__).with_name("sb3_reach.py"))
-
-
-def timed(*arguments: object) -> tuple[float, str]:
-    began = time.perf_counter()
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=True)
-    return time.perf_counter() - began, done.stdout
 
 
 def ours(seed: int, *flags: object) -> tuple[Result, float]:

@@ -19,8 +19,7 @@ import numpy as np
 import torch
 import torch_peers
 import workloads
-from fetch_reach import timed
-from timing import machine, race, repeated
+from timing import machine, race, repeated, timed
 
 from minitensor.envs import make
 

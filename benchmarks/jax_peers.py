@@ -46,9 +46,9 @@ def ddpg_state(agent: mt.rl.DDPG) -> Tree:
 def ddpg_step(settings: Any, state: Tree, batch: Sequence[jax.Array]) -> tuple[Tree, Tree]:
     """On normalised inputs, with rewards in [−1, 0]."""
     actor, critic, target_actor, target_critic, actor_moments, critic_moments, step = state
-    inputs, action, reward, next_inputs, terminated = batch
+    inputs, action, reward, next_inputs, discount = batch
     next_value = forward(target_critic, next_inputs, jnp.tanh(forward(target_actor, next_inputs)))
-    target = jnp.clip(reward + settings.gamma * (1 - terminated) * next_value, -1 / (1 - settings.gamma), 0)
+    target = jnp.clip(reward + discount * next_value, -1 / (1 - settings.gamma), 0)
 
     def critic_loss(critic: Tree) -> jax.Array:
         return jnp.mean((forward(critic, inputs, action) - target) ** 2)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import re
 import statistics
 import tempfile
@@ -17,12 +18,13 @@ from pathlib import Path
 from timing import machine
 
 import minitensor as mt
-from minitensor.envs import episodes, make
+from minitensor.envs import make
 from minitensor.experiment import checkpoint
 from minitensor.rl.collection import feeding
 from minitensor.rl.configuration import Configuration
-from minitensor.rl.loop import Loop, LoopSettings
-from minitensor.rl.training import make_replay
+from minitensor.rl.loop import Loop
+from minitensor.rl.schedule import LoopSettings
+from minitensor.rl.training import make_agent
 
 
 def mebibytes(name: str) -> float:
@@ -42,20 +44,17 @@ def memory(out: str) -> None:
 
 
 def checkpoint_cost(out: str) -> None:
-    """The buffer is filled with one real episode, over and over, and not by a million steps of training."""
+    """The buffer is filled with one real episode of each copy, over and over, and not by long training."""
     rows = mt.rl.train("FetchPush-v4", steps=10_000, out=out, random_steps=0, eval_episodes=0).metrics
     a_step = (rows[-1]["seconds"] - rows[0]["seconds"]) / (rows[-1]["step"] - rows[0]["step"])
-    settings, replay, learner = Configuration("FetchPush-v4", None, {"steps": 10**6}).groups("FetchPush-v4")
     with make.opened("FetchPush-v4", {}) as env, contextlib.ExitStack() as stack:
-        spaces = make.spaces(env)
-        agent = mt.rl.DDPG(*spaces, make_replay(env, spaces, replay, settings), **vars(learner))
-        steps = [step for step, _ in episodes.play(env, agent.act, seed=0)]
-        for number in range(settings.steps):
-            tick, agent.replay._copy = divmod(number, settings.envs)
-            agent.observe(*steps[tick % len(steps)])
-        loop = Loop(
-            env, agent, settings, stack.enter_context(feeding(agent, "FetchPush-v4", {}, env, settings, 0))
-        )
+        plan = Configuration("FetchPush-v4", None, {"steps": 10**6}).plan(env, env)
+        settings, (agent, schedule) = LoopSettings.among(plan.values), make_agent(plan, env, make.spaces(env))
+        feed = stack.enter_context(feeding(agent, "FetchPush-v4", {}, env, settings, schedule, 0))
+        episodes = [feed.take(schedule.every) for _ in range(50 * settings.envs // schedule.every)]
+        for steps in itertools.islice(itertools.cycle(episodes), settings.steps // schedule.every):
+            agent._observe_steps(steps)
+        loop = Loop(env, agent, settings, schedule, feed)
         times = []
         for _ in range(7):
             began = time.perf_counter()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import platform
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
@@ -57,3 +59,9 @@ def machine(*packages: str) -> str:
         cpu = f"{names[0] if names else cpu} ({vectors})"
     versions = ", ".join(f"{package} {version(package)}" for package in packages)
     return f"{cpu}; Python {platform.python_version()}, {versions}"
+
+
+def timed(*arguments: object) -> tuple[float, str]:
+    began = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, check=True)
+    return time.perf_counter() - began, done.stdout

@@ -37,13 +37,13 @@ class TorchDDPG:
 
     def update(self, *batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """On normalised inputs, with rewards in [−1, 0]."""
-        inputs, action, reward, next_inputs, terminated = batch
+        inputs, action, reward, next_inputs, discount = batch
         gamma = self.settings.gamma
         with torch.no_grad():
             next_value = self.target_critic(
                 torch.cat([next_inputs, self.target_actor(next_inputs).tanh()], 1)
             )
-            target = (reward + gamma * (1 - terminated) * next_value).clamp(-1 / (1 - gamma), 0)
+            target = (reward + discount * next_value).clamp(-1 / (1 - gamma), 0)
         critic_loss = nn.functional.mse_loss(self.critic(torch.cat([inputs, action], 1)), target)
         self.critic_optimizer.zero_grad()
         critic_loss.backward()

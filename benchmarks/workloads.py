@@ -9,6 +9,7 @@ import numpy as np
 from timing import Work, repeated
 
 import minitensor as mt
+from minitensor.rl.agents.off_policy import Transitions
 
 OBSERVATION, ACTION, BATCHES = 28, 4, 50
 ONE_OBSERVATION = np.ones((1, OBSERVATION), np.float32)
@@ -37,9 +38,9 @@ def ready_batches(agent: mt.rl.DDPG) -> list[mt.Tensor]:
     """The arguments of an update, normalised, each (BATCHES, batch, width)."""
     agent.update()  # so that it knows the statistics of the inputs and the range of the rewards
     size = agent.settings.batch_size
-    sample = agent.replay.sample(BATCHES * size)
+    sample = agent.replay.sample(BATCHES * size, agent.settings.gamma)
     inputs, next_inputs = agent._inputs(sample.state), agent._inputs(sample.next_state)
-    parts = inputs, sample.action, sample.reward, next_inputs, sample.terminated
+    parts = inputs, sample.action, sample.reward, next_inputs, sample.discount
     return [part.copy().reshape(BATCHES, size, -1) for part in parts]
 
 
@@ -49,7 +50,8 @@ def ddpg_update(agent: mt.rl.DDPG, batches: list[mt.Tensor]) -> Work:
 
     @mt.capture
     def update() -> None:
-        agent._metrics[...] = mt.stack(agent._learn(*(part[turn] for part in batches)))
+        _, *losses = agent._learn(Transitions(*(part[turn] for part in batches)))
+        agent._metrics[...] = mt.stack(losses)
         agent._move_targets()
         turn[...] = (turn + 1) % BATCHES
 

@@ -1,6 +1,6 @@
 """Small neural networks and RL agents, with hand-written backprop and recorded steps.
 
-The names in `__all__` here, in `minitensor.optim` and in `minitensor.rl` are public; all else is internal.
+The names in `__all__` here and in `optim`, `rl` and `tasks` are public; all else is internal.
 """
 
 from __future__ import annotations
@@ -49,6 +49,7 @@ from minitensor.tensor import Tensor
 
 if TYPE_CHECKING:
     from minitensor import rl as rl
+    from minitensor import tasks as tasks
     from minitensor.experiment.policy import load_policy
 
 __version__ = "0.1.0"
@@ -110,6 +111,6 @@ if not TYPE_CHECKING:
         # Loaded when used, so that `import minitensor` costs NumPy alone.
         if name == "load_policy":
             return importlib.import_module("minitensor.experiment.policy").load_policy
-        if name == "rl":
-            return importlib.import_module("minitensor.rl")
+        if name in ("rl", "tasks"):
+            return importlib.import_module(f"minitensor.{name}")
         raise AttributeError(f"module 'minitensor' has no attribute {name!r}")

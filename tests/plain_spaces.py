@@ -9,6 +9,21 @@ class Box:
         self.low, self.high = np.full(width, low, self.dtype), np.full(width, high, self.dtype)
 
 
+class Discrete:
+    def __init__(self, n):
+        self.n, self.start, self.shape, self.dtype = n, 0, (), np.dtype(np.int64)
+
+
+class MultiDiscrete:
+    def __init__(self, nvec):
+        self.nvec, self.start, self.shape, self.dtype = (
+            nvec,
+            [0] * len(nvec),
+            (len(nvec),),
+            np.dtype(np.int64),
+        )
+
+
 class Dict(dict):
     pass
 

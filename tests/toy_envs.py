@@ -67,6 +67,10 @@ class Target(gymnasium.Env):
         return self.wanted, -self.scale * abs(action - self.wanted)[0], True, False, {}
 
 
+class Wordy(Target):
+    action_space = gymnasium.spaces.Text(3)
+
+
 class Endless(Target):
     def step(self, action):
         return *super().step(action)[:2], False, False, {}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from minitensor.backends.dtypes import Array
+from minitensor.backends.dtypes import FLOAT32, Array
 from minitensor.backends.memory import View
 from minitensor.backends.ops import Op
 
@@ -70,6 +70,11 @@ class Backend(ABC):
     @abstractmethod
     def build(self, ops: Sequence[Op]) -> Executable:
         """Prepare ops whose buffers all have memory. The caller keeps them alive."""
+
+    def load_kernels(self) -> None:
+        """Do now whatever the first Program would wait for."""
+        scalar = View.new(self, (), FLOAT32)
+        self.build([Op("map", "copy", FLOAT32, (scalar,), (0.0,))])(1)
 
     def describe(self) -> str:
         """The hardware that it runs on."""

@@ -47,7 +47,11 @@ def env_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 def add_configuration(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, module:Id or module:function")
-    parser.add_argument("--algo", metavar="NAME", help="default: ddpg, with HER where there are goals")
+    parser.add_argument(
+        "--algo",
+        metavar="NAME",
+        help="ddpg, td3, sac, d4pg, dqn, rainbow, reinforce, a2c, ppo or trpo; default: as suits the spaces",
+    )
     parser.add_argument(
         "--preset", metavar="NAME", help="default (tuned for time) or reference (as published)"
     )

@@ -33,10 +33,10 @@ def _folder_for(args: argparse.Namespace) -> Path:
     from minitensor.envs import make
     from minitensor.rl.configuration import Configuration
 
-    plan = Configuration(args.env, args.config, arguments.settings_in(args))
-    with make.opened(plan.required_env(), plan.arguments) as env, make.one_copy(env) as single:
-        plan.groups(make.id_of(single), make.fixed_copies(plan.required_env(), env))
-        return Path(args.out) if args.out else new_folder(f"{make.id_of(single)}-{plan.algo}")
+    given = Configuration(args.env, args.config, arguments.settings_in(args))
+    with make.opened(given.required_env(), given.arguments) as env, make.one_copy(env) as single:
+        plan = given.plan(env, single)
+    return Path(args.out) if args.out else new_folder(f"{plan.env_name}-{plan.algo}")
 
 
 def _command(args: argparse.Namespace) -> list[str]:

@@ -28,18 +28,22 @@ def _line(name: str, value: Any, meaning: str) -> str:
 def run(args: argparse.Namespace) -> None:
     from minitensor.envs import make
     from minitensor.experiment.settings_file import as_toml
+    from minitensor.rl.algorithms import ALGORITHMS
     from minitensor.rl.configuration import EXECUTION, Configuration
 
-    plan, env_name, copies = Configuration(args.env, args.config, arguments.settings_in(args)), "", None
-    if plan.env is not None:
-        with make.opened(plan.env, plan.arguments) as env, make.one_copy(env) as single:
-            env_name, copies = make.id_of(single), make.fixed_copies(plan.env, env)
-    lines = [_line("env_id", plan.env, "the environment"), _line("algo", plan.algo, "the agent")]
-    lines += [_line("preset", plan.preset, "default (tuned for time) or reference (as published)")]
-    lines += [_line(name, plan.execution[name], meaning) for name, meaning in EXECUTION.items()]
-    for group in plan.groups(env_name, copies):
+    given = Configuration(args.env, args.config, arguments.settings_in(args))
+    if given.env is None:
+        plan = given.plan()
+    else:
+        with make.opened(given.env, given.arguments) as env, make.one_copy(env) as single:
+            plan = given.plan(env, single)
+    lines = [_line("env_id", given.env, "the environment")]
+    lines += [_line("algo", plan.algo, f"the agent: {', '.join(ALGORITHMS)}")]
+    lines += [_line("preset", given.preset, "default (tuned for time) or reference (as published)")]
+    lines += [_line(name, given.execution[name], meaning) for name, meaning in EXECUTION.items()]
+    for group in plan.groups():
         lines.append("")
         for field in dataclasses.fields(group):
             meaning = field.metadata["meaning"] + _allowed(field.metadata["allowed"])
             lines.append(_line(field.name, getattr(group, field.name), meaning))
-    print(*lines, "", as_toml({"env": plan.arguments}), sep="\n", end="")
+    print(*lines, "", as_toml({"env": given.arguments}), sep="\n", end="")

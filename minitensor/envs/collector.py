@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from minitensor.backends.dtypes import Array
 from minitensor.envs.copies import Copies
-from minitensor.envs.episodes import Transition
-from minitensor.envs.outcome import Episode, success_in
-from minitensor.envs.spaces import Observations
+from minitensor.envs.steps import Columns, outcome_of
 
 LONGEST_REPLAYED_EPISODE = 100_000  # its actions are kept, to bring a resumed environment back to its place
+NO_STEP = -1  # in the column `copy`, where a copy spent its turn on beginning an episode
 
-
-class Step(NamedTuple):
-    copy: int
-    begins_episode: bool
-    transition: Transition
+Choose = Callable[[Array], Array]  # from states (copies, width) to encoded actions
 
 
 @dataclass
@@ -30,32 +26,17 @@ class Place:
     episodes: int = 0  # that it has finished
     length: int = 0  # and of the one in progress:
     total_reward: float = 0.0
-    actions: list[Any] = field(default_factory=list)
-    latest: Any = None  # observation
+    actions: list[list[float]] = field(default_factory=list)  # encoded
+    latest: list[float] = field(default_factory=list)  # state
 
-    def advance(self, step: Step) -> Episode | None:
-        """Returns the episode's outcome if this step ends it."""
-        taken = step.transition
-        if step.begins_episode:
-            self._clear()
-        self.length, self.total_reward = self.length + 1, self.total_reward + taken.reward
-        self.latest, success = taken.next_observation, success_in(taken.info)
-        if self.length <= LONGEST_REPLAYED_EPISODE:
-            self.actions.append(taken.action)
-        if not (taken.terminated or taken.truncated):
-            return None
-        outcome, self.episodes = Episode(self.total_reward, self.length, success), self.episodes + 1
-        self._clear()
-        return outcome
-
-    def _clear(self) -> None:
-        self.length, self.total_reward, self.actions, self.latest = 0, 0.0, [], None
+    def clear(self) -> None:
+        self.length, self.total_reward, self.actions, self.latest = 0, 0.0, [], []
 
 
 class Collector:
     """Steps `share`, some of the copies in `places`. Copy c plays episodes c, c + len(places), and so on.
 
-    `act` always gets a row for every copy, so each one's noise is the same however they are shared out.
+    `choose` always gets a row for every copy, so each one's noise is the same however they are shared out.
     """
 
     def __init__(
@@ -63,66 +44,75 @@ class Collector:
         copies: Copies,
         share: range,
         places: Sequence[Place],
-        layout: Observations,
+        columns: Columns,
         seed_of: Callable[[int], int],
         on_tick: Callable[[], object] = int,
     ) -> None:
         self._on_tick = on_tick
-        self._copies, self._share, self._layout, self._seed_of = copies, share, layout, seed_of
-        self._states = np.zeros((len(places), layout.width), np.float32)
+        self._copies, self._share, self._columns, self._seed_of = copies, share, columns, seed_of
+        self._all_states = np.zeros((len(places), columns.observations.width), np.float32)
+        self._states = self._all_states[share.start : share.stop]
         self._episodes = [places[copy].episodes for copy in share]
         self._needs_reset = set(range(len(share)))
         self.inference_seconds = 0.0
         if copies.seeds_each_episode:
             self._play_again([places[copy] for copy in share])
-        self._beginning = set(self._needs_reset)
+        self._begins = [at in self._needs_reset for at in range(len(share))]
 
     def _prepare(self) -> None:
         self._on_tick()
         if self._needs_reset:
-            numbers = {
-                at: self._episodes[at] * len(self._states) + self._share[at] for at in self._needs_reset
-            }
-            self._copies.reset({at: self._seed_of(numbers[at]) for at in sorted(numbers)})
-            self._needs_reset = set()
+            ended, envs = sorted(self._needs_reset), len(self._all_states)
+            self._copies.reset(
+                {at: self._seed_of(self._episodes[at] * envs + self._share[at]) for at in ended}
+            )
+            starts = [self._copies.observations[at] for at in ended]
+            self._states[ended], self._needs_reset = self._columns.observations.encode_each(starts), set()
 
     def _play_again(self, places: Sequence[Place]) -> None:
         """The copies can only step together, so shorter episodes start later, and all arrive at once."""
+        decode, encode = self._columns.actions.decode_each, self._columns.observations.encode_one
         replayed = {at: p.actions for at, p in enumerate(places) if 0 < p.length == len(p.actions)}
         longest: list[Any] = max(replayed.values(), key=len, default=[])
         for left in range(len(longest), 0, -1):
             self._needs_reset |= {at for at, actions in replayed.items() if len(actions) == left}
             self._prepare()
             begun = {at: actions for at, actions in replayed.items() if len(actions) >= left}
-            steps = self._copies.step([begun.get(at, longest)[-left] for at in range(len(places))])
+            actions = np.array([begun.get(at, longest)[-left] for at in range(len(places))], np.float32)
+            steps = self._copies.step(decode(actions))
             self._needs_reset = {at for at, s in enumerate(steps) if s and (s.terminated or s.truncated)}
             replayed = {at: a for at, a in replayed.items() if at not in begun or at not in self._needs_reset}
-        encode, seen = self._layout.encode, self._copies.observations
-        arrived = {at for at in replayed if np.array_equal(encode(seen[at]), encode(places[at].latest))}
+        for at in replayed:
+            self._states[at] = encode(self._copies.observations[at])
+        arrived = {at for at in replayed if self._states[at].tolist() == places[at].latest}
         self._needs_reset = set(range(len(places))) - arrived
 
-    def _actions(self, act: Callable[[Any], Any]) -> Sequence[Any]:
-        if len(self._states) == 1:
-            return [act(self._copies.observations[0])]
-        for copy, observation in zip(self._share, self._copies.observations, strict=True):
-            self._states[copy] = self._layout.encode(observation)
-        actions = act(self._layout.decode(self._states))
-        return [actions[copy, ...] for copy in self._share]
-
-    def tick(self, act: Callable[[Any], Any]) -> list[Step]:
-        """One step of every copy."""
+    def tick(self, choose: Choose, rows: Array) -> list[Mapping[str, Any]]:
+        """One step of every copy, written into rows (share, width). Returns the steps' infos."""
         self._prepare()
-        began = time.perf_counter()
-        actions = self._actions(act)
+        columns, share, began = self._columns, self._share, time.perf_counter()
+        chosen = choose(self._all_states)[share.start : share.stop]
+        actions = columns.actions.decode_each(chosen)
         self.inference_seconds += time.perf_counter() - began
-        steps = []
-        for at, taken in enumerate(self._copies.step(actions)):
-            if taken is None:
+
+        following, scalars, infos = [], list[tuple[float, ...]](), list[Mapping[str, Any]]()
+        for at, step in enumerate(self._copies.step(actions)):
+            if step is None:
+                following.append(self._copies.observations[at])
+                scalars.append((0, 0, 0, 0, 0, NO_STEP))
                 continue
-            steps.append(Step(self._share[at], at in self._beginning, taken))
-            self._beginning.discard(at)
-            if taken.terminated or taken.truncated:
+            _, _, reward, observation, terminated, truncated, info = step
+            following.append(observation)
+            scalars.append((*outcome_of(reward, terminated, truncated, info), self._begins[at], share[at]))
+            infos.append(info)
+            self._begins[at] = terminated or truncated
+            if terminated or truncated:
                 self._episodes[at] += 1
                 self._needs_reset.add(at)
-                self._beginning.add(at)
-        return steps
+        rows[:, columns.state], rows[:, columns.action], rows[:, columns.scalars] = (
+            self._states,
+            chosen,
+            scalars,
+        )
+        rows[:, columns.next_state] = self._states[...] = columns.observations.encode_each(following)
+        return infos

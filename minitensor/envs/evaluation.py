@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from minitensor.envs import make
-from minitensor.envs.collector import Collector, Place
 from minitensor.envs.episodes import FIRST_TRAINING_SEED, LONGEST_UNLIMITED_EPISODE
 from minitensor.envs.outcome import Episode, success_in
 from minitensor.envs.spaces import Observations
@@ -27,29 +26,38 @@ def evaluate(
     # Only a backstop, since a vector environment's spec may not have the limit that its copies use.
     limit = max((env.spec and env.spec.max_episode_steps) or 0, LONGEST_UNLIMITED_EPISODE)
     copies, layout = as_copies(env), Observations.of(make.spaces(env)[0])
-    places = [Place() for _ in copies.observations]
+    count = len(copies.observations)
+
+    def actions() -> Sequence[Any]:
+        if count == 1:
+            return [policy(copies.observations[0])]
+        return list(policy(layout.decode(layout.encode_each(copies.observations))))
+
     outcomes: dict[int, Episode] = {}
-
-    def start() -> Collector:
-        return Collector(copies, range(len(places)), places, layout, lambda number: first_seed + number)
-
-    collector = start()
+    numbers, so_far, starting = list(range(count)), [(0.0, 0)] * count, set(range(count))
     while len(outcomes) < episodes:
-        cut_off = False
-        for step in collector.tick(policy):
-            place, taken = places[step.copy], step.transition
-            if not math.isfinite(taken.reward):
-                raise ValueError(f"in evaluation, the reward is {taken.reward}, and must be a finite number")
-            number, outcome = place.episodes * len(places) + step.copy, place.advance(step)
-            if place.length >= limit:
+        if starting:
+            copies.reset({at: first_seed + numbers[at] for at in sorted(starting)})
+        for at in starting:
+            so_far[at] = 0.0, 0
+        starting = set()
+        for at, step in enumerate(copies.step(actions())):
+            if step is None:
+                continue
+            if not math.isfinite(step.reward):
+                raise ValueError(f"in evaluation, the reward is {step.reward}, and must be a finite number")
+            total, length = so_far[at] = so_far[at][0] + step.reward, so_far[at][1] + 1
+            if step.terminated or step.truncated:
+                starting.add(at)
+            elif length < limit:
+                continue
+            else:
                 warnings.warn(
                     f"evaluation cut off an episode at {limit} steps: give the environment a time limit",
                     stacklevel=2,
                 )
-                outcome, cut_off = Episode(place.total_reward, place.length, success_in(taken.info)), True
-                places[step.copy] = Place(place.episodes + 1)
-            if outcome and number < episodes:
-                outcomes[number] = outcome
-        if cut_off:
-            collector = start()
+                starting |= {at} if copies.seeds_each_episode else set(range(count))
+            if numbers[at] < episodes:
+                outcomes[numbers[at]] = Episode(total, length, success_in(step.info))
+            numbers[at] += count
     return [outcomes[number] for number in range(episodes)]

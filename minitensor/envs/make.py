@@ -13,8 +13,10 @@ from typing import Any, TypeGuard
 
 import gymnasium
 from gymnasium.envs.registration import get_env_id, parse_env_id
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from minitensor.checks import unknown
+from minitensor.tasks import TensorEnv
 
 Env = gymnasium.Env[Any, Any]
 VectorEnv = gymnasium.vector.VectorEnv[Any, Any, Any]
@@ -39,7 +41,20 @@ def spaces(env: AnyEnv) -> tuple[Any, Any]:
 
 def fixed_copies(source: EnvSource, env: AnyEnv) -> int | None:
     """How many copies there are, where more cannot be made."""
-    return env.num_envs if is_vector(env) else 1 if is_made(source) else None
+    return env.num_envs if is_vector(env) else 1 if is_made(source) and not tensor_env(env) else None
+
+
+def tensor_env(env: Any) -> tuple[TensorEnv, int | None] | None:
+    """The environment in Tensor code and its wrappers' time limit, if nothing else changes what it does."""
+    limits = []
+    while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
+        limits += [env._max_episode_steps] if type(env) is TimeLimit else []
+        env = env.env
+    plain = isinstance(env, TensorEnv) and (type(env).step, type(env).reset) == (
+        TensorEnv.step,
+        TensorEnv.reset,
+    )
+    return (env, min(limits, default=None)) if plain else None
 
 
 @contextlib.contextmanager

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from minitensor import state
-from minitensor.backends.dtypes import Array
 from minitensor.envs.spaces import Observations
-from minitensor.functions import concat, ones, zeros
+from minitensor.functions import concat, maximum, ones, sqrt, zeros
 from minitensor.tensor import Tensor
 
 
@@ -22,17 +19,17 @@ class Normalizer:
         self.mean, self.variance = zeros(width, "float64"), zeros(width, "float64")
         self.shift, self.scale = zeros(width), ones(width)
 
-    def update(self, rows: Array) -> None:
+    def update(self, rows: Tensor) -> None:
         """Merge in rows (n, width) by Chan's formula, which never subtracts two large squares."""
-        rows = rows.astype(np.float64)
+        if not rows.size:
+            return
+        features = rows.T.astype("float64")  # (width, n): long rows suit the kernels
         self.count += len(rows)
-        share = len(rows) / self.count.item()
-        mean = self.mean.numpy()
-        gap = rows.mean(axis=0) - mean
-        variance = (1 - share) * (self.variance.numpy() + share * gap**2) + share * rows.var(axis=0)
-        self.mean[...] = self.shift[...] = mean + share * gap
-        self.variance[...] = variance
-        self.scale[...] = 1 / np.maximum(np.sqrt(variance), self._min_std)
+        share, mean = len(rows) / self.count.astype("float64"), features.mean(axis=1)
+        gap, spread = mean - self.mean, ((features - mean[:, None]) ** 2).mean(axis=1)
+        self.variance[...] = (1 - share) * (self.variance + share * gap**2) + share * spread
+        self.mean += share * gap
+        self.shift[...], self.scale[...] = self.mean, 1 / maximum(sqrt(self.variance), self._min_std)
 
     def __call__(self, x: Tensor) -> Tensor:
         return (x - self.shift) * self.scale
@@ -55,15 +52,17 @@ class NetworkInput:
     def describe(self) -> dict[str, Any]:
         return {"clip": self._clip, "min_std": self._min_std, "relative_goal": self._relative_goal}
 
-    def update(self, vectors: Array) -> None:
+    def update(self, vectors: Tensor) -> None:
         layout = self.observations
         self.observation.update(vectors[:, layout.proper])
         # Relabelling makes goals out of achieved goals, so the statistics cover both.
-        self.goal.update(np.concatenate([vectors[:, layout.desired], vectors[:, layout.achieved]]))
+        self.goal.update(concat([vectors[:, layout.desired], vectors[:, layout.achieved]]))
 
     def __call__(self, vectors: Tensor) -> Tensor:
         """(batch, observations.width) to (batch, width)"""
         layout = self.observations
+        if not layout.goal_width:
+            return self.observation(vectors).clip(-self._clip, self._clip)
         parts = [self.observation(vectors[:, layout.proper]), self.goal(vectors[:, layout.desired])]
         if self._relative_goal:
             parts.append((vectors[:, layout.desired] - vectors[:, layout.achieved]) * self.goal.scale)

@@ -1,6 +1,6 @@
-"""Observations as flat float32 vectors, and actions as numbers in [−1, 1].
+"""Observations as flat float32 vectors.
 
-Each class describes itself in JSON and can be rebuilt from that, so a saved policy needs no Gymnasium.
+Their layout describes itself in JSON and can be rebuilt from that, so a saved policy needs no Gymnasium.
 """
 
 from __future__ import annotations
@@ -31,15 +31,18 @@ class Leaf:
         self.width = sum(self.categories) or math.prod(self.shape)
         self.name = "observation" + "".join(f"[{key!r}]" for key in self.path)
 
-    def find(self, observation: Any) -> Array:
+    def part_of(self, observation: Any) -> Any:
         try:
             for key in self.path:
                 observation = observation[key]
         except (KeyError, IndexError, TypeError):
             raise ValueError(f"{self.name} is missing, though the observation space has it") from None
-        array = np.asarray(observation)
+        return observation
+
+    def find(self, observation: Any) -> Array:
+        array = np.asarray(part := self.part_of(observation))
         if array.dtype.kind not in "fiub":
-            raise TypeError(f"{self.name} must hold numbers, got {type(observation).__name__}")
+            raise TypeError(f"{self.name} must hold numbers, got {type(part).__name__}")
         return array
 
     def encode(self, array: Array, out: Array) -> None:
@@ -64,25 +67,25 @@ class Leaf:
         return rows.astype(self.dtype).reshape(len(rows), *self.shape)
 
 
-def _is_a(space: Any, *kinds: str) -> bool:
+def is_a(space: Any, *kinds: str) -> bool:
     """By class name, so that agents work where Gymnasium is not installed."""
     return any(base.__name__ in kinds for base in type(space).__mro__)
 
 
 def _leaves(space: Any, path: list[str | int]) -> Iterator[Leaf]:
-    if _is_a(space, "Dict", "Tuple"):
-        for key, part in space.items() if _is_a(space, "Dict") else enumerate(space):
+    if is_a(space, "Dict", "Tuple"):
+        for key, part in space.items() if is_a(space, "Dict") else enumerate(space):
             yield from _leaves(part, [*path, key])
         return
-    if not _is_a(space, "Box", "MultiBinary", "Discrete", "MultiDiscrete"):
+    if not is_a(space, "Box", "MultiBinary", "Discrete", "MultiDiscrete"):
         place = f" under {path}" if path else ""
         raise TypeError(
             f"unsupported observation space {space!r}{place}. Use a Gymnasium Box, Discrete, MultiDiscrete "
             "or MultiBinary, or a Dict or Tuple of them"
         )
     counts, starts = [], []
-    if _is_a(space, "Discrete", "MultiDiscrete"):
-        counts = np.ravel(space.n if _is_a(space, "Discrete") else space.nvec).tolist()
+    if is_a(space, "Discrete", "MultiDiscrete"):
+        counts = np.ravel(space.n if is_a(space, "Discrete") else space.nvec).tolist()
         starts = np.ravel(space.start).tolist()
     yield Leaf(path, [int(length) for length in space.shape or ()], str(space.dtype), counts, starts)
 
@@ -146,7 +149,23 @@ class Observations:
     def encode(self, observation: Any) -> Array:
         """A new array of shape (width,), or (..., width) for a batch of observations."""
         arrays = [leaf.find(observation) for leaf in self.leaves]
-        batch = arrays[0].shape[: max(arrays[0].ndim - len(self.leaves[0].shape), 0)]
+        return self._joined(arrays, arrays[0].shape[: max(arrays[0].ndim - len(self.leaves[0].shape), 0)])
+
+    def encode_one(self, observation: Any) -> Array:
+        vector = self.encode(observation)
+        if vector.ndim != 1:
+            raise ValueError(f"expected one observation ({self.summary()}), got a batch")
+        return vector
+
+    def encode_each(self, observations: Sequence[Any]) -> Array:
+        """A list of single observations, as (n, width)."""
+        try:
+            arrays = [np.array([leaf.find(one) for one in observations]) for leaf in self.leaves]
+            return self._joined(arrays, (len(observations),))
+        except ValueError:  # say what is wrong with one of them, and not with their stack
+            return np.array([self.encode_one(one) for one in observations])
+
+    def _joined(self, arrays: Sequence[Array], batch: tuple[int, ...]) -> Array:
         vector = np.empty((*batch, self.width), np.float32)
         for leaf, array, columns in zip(self.leaves, arrays, self._columns, strict=True):
             leaf.encode(array, vector[..., columns])
@@ -167,54 +186,3 @@ class Observations:
     def decode_goals(self, rows: Array) -> Any:
         """Encoded goals (n, goal_width) as the environment would give them, with a leading axis of n."""
         return _decoded(self._goal_leaves, rows)[GOAL_KEYS[0]]
-
-
-class BoxActions:
-    """Maps each dimension's [low, high] to [−1, 1], where networks and noise work."""
-
-    def __init__(self, low: Any, high: Any, dtype: str) -> None:
-        self.low, self.high = np.asarray(low, np.float64), np.asarray(high, np.float64)
-        self.shape, self.width, self.dtype = self.low.shape, self.low.size, np.dtype(dtype)
-        self._centre, self._reach = (self.high + self.low) / 2, (self.high - self.low) / 2
-        self._inverse_reach = 1 / np.where(self._reach > 0, self._reach, np.inf)
-
-    @classmethod
-    def of(cls, space: Any) -> BoxActions:
-        if not _is_a(space, "Box"):
-            raise TypeError(
-                f"unsupported action space {space!r}: this agent needs continuous actions, a Gymnasium Box. "
-                "Try an environment that has them, such as Pendulum-v1"
-            )
-        if not np.isfinite([space.low, space.high]).all() or not space.low.size:
-            raise ValueError(
-                f"unsupported action space {space!r}: it needs a dimension or more, with finite bounds"
-            )
-        return cls(space.low, space.high, str(space.dtype))
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "box", "low": self.low.tolist(), "high": self.high.tolist(), "dtype": self.dtype.name}
-
-    @classmethod
-    def from_description(cls, description: Mapping[str, Any]) -> BoxActions:
-        return cls(description["low"], description["high"], description["dtype"])
-
-    def bounds(self) -> tuple[Array, Array, Array, Array]:
-        """The lowest and highest actions, their centre, and the reach from it to either."""
-        return self.low, self.high, self._centre, self._reach
-
-    def summary(self) -> str:
-        return f"actions from {self.low.tolist()} to {self.high.tolist()}"
-
-    def decode(self, unit: Array) -> Array:
-        """(..., width) in [−1, 1] to (..., *shape) in the space"""
-        if np.isnan(unit).any():  # it must never reach a motor
-            raise FloatingPointError("the policy gave a NaN action: its weights have diverged")
-        action = self._centre + self._reach * unit.reshape((*unit.shape[:-1], *self.shape))
-        action = np.minimum(np.maximum(action, self.low), self.high)
-        return np.asarray(action if self.dtype.kind == "f" else np.rint(action), self.dtype)
-
-    def encode(self, action: Any) -> Array:
-        array = np.asarray(action, np.float64)
-        if array.shape != self.shape or not np.isfinite(array).all():
-            raise ValueError(f"an action must be finite and of shape {self.shape}, got {action!r}")
-        return np.ravel((array - self._centre) * self._inverse_reach)

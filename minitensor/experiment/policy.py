@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from minitensor import state
 from minitensor.backends import selection
-from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
+from minitensor.envs.actions import Actions, actions_described, actions_of
 from minitensor.envs.normalizer import NetworkInput
-from minitensor.envs.spaces import BoxActions, Observations
+from minitensor.envs.spaces import Observations
 from minitensor.experiment import architecture
 from minitensor.experiment.folder import POLICY_FILE
 from minitensor.functions import tanh
@@ -20,20 +21,34 @@ from minitensor.tensor import Tensor
 
 
 class Policy:
-    """Call it with an observation as the environment gives it, or with a batch of them."""
+    """Call it with an observation as the environment gives it, or with a batch of them.
+
+    The actor gives len(readout) groups of outputs, which are summed with those weights: (1, 0) takes a
+    Gaussian's mean and leaves its spread, and equal ones average quantiles.
+    """
 
     def __init__(
-        self, inputs: NetworkInput, actor: Layer, adds_tanh: bool, actions: BoxActions, compile: bool = False
+        self,
+        inputs: NetworkInput,
+        actor: Layer,
+        actions: Actions,
+        readout: Sequence[float] = (1.0,),
+        adds_tanh: bool = False,
+        compile: bool = False,
     ) -> None:
-        self._inputs, self._actor, self._adds_tanh, self._actions = inputs, actor, adds_tanh, actions
+        self._inputs, self._actor, self._actions = inputs, actor, actions
+        self._readout, self._adds_tanh = [float(weight) for weight in readout], bool(adds_tanh)
         self._backend = inputs.goal.shift._view.buffer.backend
-        self._forward = Captured(self._unit_actions) if compile else self._unit_actions
+        self._forward = Captured(self._encoded_actions) if compile else self._encoded_actions
 
-    def _unit_actions(self, vectors: Tensor) -> Tensor:
+    def _encoded_actions(self, vectors: Tensor) -> Tensor:
         output = self._actor.predict(self._inputs(vectors))
-        return tanh(output) if self._adds_tanh else output
+        if len(self._readout) > 1:
+            groups = output.reshape(len(output), len(self._readout), self._actions.outputs)
+            output = (groups * [[weight] for weight in self._readout]).sum(axis=1)
+        return self._actions.best(tanh(output) if self._adds_tanh else output)
 
-    def __call__(self, observation: Any) -> Array:
+    def __call__(self, observation: Any) -> Any:
         vectors = self._inputs.observations.encode(observation)
         with selection.using(self._backend):
             unit = self._forward(Tensor(vectors.reshape(-1, vectors.shape[-1]))).numpy()
@@ -50,6 +65,7 @@ class Policy:
             "actions": self._actions.describe(),
             "input": self._inputs.describe(),
             "actor": architecture.describe(self._actor),
+            "readout": self._readout,
             "adds_tanh": self._adds_tanh,
         }
         state.write_file(path, state.snapshot(self._tensors()), {"policy": description})
@@ -58,7 +74,7 @@ class Policy:
 def check_fits(policy: Policy, observation_space: Any, action_space: Any) -> None:
     for ours, theirs in (
         (policy._inputs.observations.summary(), Observations.of(observation_space).summary()),
-        (policy._actions.summary(), BoxActions.of(action_space).summary()),
+        (policy._actions.summary(), actions_of(action_space).summary()),
     ):
         if ours != theirs:
             raise ValueError(f"the policy was trained with {ours}, but this environment has {theirs}")
@@ -90,8 +106,10 @@ def load_policy(path: state.PathLike, *, compile: bool = False, actor: Layer | N
             network = architecture.build(description["actor"]) if actor is None else actor
             if architecture.describe(network) != description["actor"]:
                 raise ValueError(f"it has the layers {description['actor']}")
-            actions = BoxActions.from_description(description["actions"])
-            policy = Policy(inputs, network, bool(description["adds_tanh"]), actions, compile)
+            actions = actions_described(description["actions"])
+            policy = Policy(
+                inputs, network, actions, description["readout"], description["adds_tanh"], compile
+            )
         state.restore(policy._tensors(), tensors)
     except architecture.CustomLayerError as error:
         raise ValueError(

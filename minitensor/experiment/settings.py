@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import numbers
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from minitensor.checks import real_number, unknown, whole_number
@@ -22,6 +23,21 @@ Self = TypeVar("Self", bound="Settings")
 def setting(default: Value, meaning: str, allowed: str | int | Sequence[str] | None = None) -> Value:
     """A field of the default's type. `allowed` is a float's interval, an int's least value, or words."""
     return dataclasses.field(default=default, metadata={"meaning": meaning, "allowed": allowed})
+
+
+def defaults(**values: Any) -> Callable[[type[Self]], type[Self]]:
+    """Goes under `@dataclass`, to give inherited settings other defaults."""
+
+    def apply(group: type[Self]) -> type[Self]:
+        annotations = dict(inspect.get_annotations(group))
+        for name, value in values.items():
+            inherited = group.__dataclass_fields__[name]
+            annotations[name] = inherited.type
+            setattr(group, name, dataclasses.field(default=value, metadata=inherited.metadata))
+        group.__annotations__ = annotations
+        return group
+
+    return apply
 
 
 def whole_setting(name: str, value: Any, least: int) -> int:
@@ -55,6 +71,13 @@ class Settings:
     @classmethod
     def names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def check_each(cls, values: Mapping[str, Any]) -> None:
+        """Those of `values` that belong to this group, one by one."""
+        for field in dataclasses.fields(cls):
+            if field.name in values:
+                _checked(field, values[field.name])
 
     @classmethod
     def among(cls: type[Self], values: Mapping[str, Any]) -> Self:

@@ -4,14 +4,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from minitensor.experiment.policy import Policy
+from minitensor.rl.agents.a2c import A2C
+from minitensor.rl.agents.d4pg import D4PG
 from minitensor.rl.agents.ddpg import DDPG
+from minitensor.rl.agents.dqn import DQN, Rainbow
+from minitensor.rl.agents.ppo import PPO
+from minitensor.rl.agents.reinforce import REINFORCE
+from minitensor.rl.agents.sac import SAC
+from minitensor.rl.agents.td3 import TD3
+from minitensor.rl.agents.trpo import TRPO
 from minitensor.rl.replay.hindsight import HindsightReplay
-from minitensor.rl.replay.uniform import Replay
+from minitensor.rl.replay.ring import Replay
 
 if TYPE_CHECKING:
     from minitensor.rl.training import Run, train
 
-__all__ = ["DDPG", "HindsightReplay", "Policy", "Replay", "Run", "train"]
+__all__ = [
+    "A2C",
+    "D4PG",
+    "DDPG",
+    "DQN",
+    "PPO",
+    "REINFORCE",
+    "SAC",
+    "TD3",
+    "TRPO",
+    "HindsightReplay",
+    "Policy",
+    "Rainbow",
+    "Replay",
+    "Run",
+    "train",
+]
 
 if not TYPE_CHECKING:
 

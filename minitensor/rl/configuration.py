@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from minitensor import state
 from minitensor.backends import selection
 from minitensor.checks import unknown
 from minitensor.envs import make
-from minitensor.experiment.settings import Settings, setting, whole_setting
+from minitensor.experiment.settings import Settings, whole_setting
 from minitensor.experiment.settings_file import can_be_saved, read_config
-from minitensor.rl.agents.ddpg import DDPG
-from minitensor.rl.agents.off_policy import OffPolicyAgent
-from minitensor.rl.loop import LoopSettings
-from minitensor.rl.presets import load_preset
-from minitensor.rl.replay.hindsight import STRATEGIES
+from minitensor.rl.agents.agent import Agent
+from minitensor.rl.algorithms import ALGORITHMS, agent_for, agent_named, groups_of, names_of, preset_tables_of
+from minitensor.rl.presets import algo_of_preset, load_preset
+from minitensor.rl.schedule import LoopSettings
 
-ALGORITHMS: dict[str, type[OffPolicyAgent]] = {"ddpg": DDPG}
 # How a run is carried out. Each is None unless given.
 EXECUTION = {
     "backend": "where tensors live; default: MINITENSOR_BACKEND, or cpu",
@@ -40,23 +39,23 @@ FREE = (
     "tensorboard",
     "worker_timeout",
 )
+_GENERAL = ("env_id", "algo", "preset", *EXECUTION)
 
 
-@dataclass(frozen=True)
-class ReplaySettings(Settings):
-    buffer_size: int = setting(1_000_000, "transitions that the replay buffer keeps", 1)
-    her: str = setting("future", "where relabelled goals come from, if there are goals", (*STRATEGIES, "off"))
-    her_fraction: float = setting(0.8, "share of each batch that is relabelled", "[0, 1]")
+class Plan(NamedTuple):
+    """A configuration, settled for one environment."""
 
+    agent_class: type[Agent]
+    reason: str  # why that agent, if nobody named one
+    env_name: str
+    values: dict[str, Any]  # those that someone chose
 
-def _agent_class(algo: Any) -> type[OffPolicyAgent]:
-    if isinstance(algo, type) and issubclass(algo, OffPolicyAgent):
-        return algo
-    if not isinstance(algo, str):
-        raise TypeError(f"algo must be a name, or DDPG or a subclass of it, got {algo!r}")
-    if algo.lower() not in ALGORITHMS:
-        raise unknown("algorithm", algo, ALGORITHMS)
-    return ALGORITHMS[algo.lower()]
+    @property
+    def algo(self) -> str:
+        return self.agent_class.__name__.lower()
+
+    def groups(self) -> list[Settings]:
+        return [group.among(self.values) for group in groups_of(self.agent_class)]
 
 
 def _flattened(config: dict[str, Any], env: make.EnvSource | None) -> dict[str, Any]:
@@ -72,6 +71,28 @@ def _flattened(config: dict[str, Any], env: make.EnvSource | None) -> dict[str, 
     return config | {f"env.{key}": value for key, value in arguments.items()}
 
 
+def _check(values: dict[str, Any], agent: type[Agent] | None, reason: str = "") -> None:
+    """Until the agent is known, a setting of any agent will do."""
+    if isinstance(values.get("her"), bool):
+        values["her"] = "future" if values["her"] else "off"
+    for name in values.keys() & {"threads", "threads_per_block", "workers"}:
+        values[name] = whole_setting(name, values[name], 0 if name == "workers" else 1)
+    if values.get("backend", "cpu") not in selection.NAMES:
+        raise unknown("backend", values["backend"], selection.NAMES)
+    agents = [agent] if agent else list(ALGORITHMS.values())
+    known = [*(name for one in agents for name in names_of(one)), *_GENERAL]
+    for name in values:
+        if name in known or name.startswith("env."):
+            continue
+        owners = [algo for algo, other in ALGORITHMS.items() if name in names_of(other)]
+        if not (agent and owners):
+            raise unknown("setting", name, known)
+        which = agent.__name__.lower() + f", which was chosen for {reason}," * bool(reason)
+        raise ValueError(f"{which} has no setting {name!r}. It is for algo={', '.join(owners)}")
+    for group in dict.fromkeys(group for one in agents for group in groups_of(one)):
+        group.check_each(values)
+
+
 class Configuration:
     """Every name and value is checked here, before anything is made."""
 
@@ -79,67 +100,68 @@ class Configuration:
         self, env: make.EnvSource | None, config: state.PathLike | None, given: Mapping[str, Any]
     ) -> None:
         optional = ("algo", "preset", "steps", "seed", *EXECUTION)
-        given = {name: value for name, value in given.items() if value is not None or name not in optional}
-        self.agent_class = _agent_class(given.get("algo", "ddpg"))
-        from_file = {} if config is None else read_config(config)
-        try:
-            from_file = _flattened(from_file, env)
-            self.agent_class = _agent_class(given.get("algo", from_file.get("algo", "ddpg")))
-            self._check(from_file)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{config}: {error}") from None
-        self._check(given)
-        self._values = values = from_file | given
+        self._given = {
+            name: value for name, value in given.items() if value is not None or name not in optional
+        }
+        self._named = agent_named(self._given["algo"]) if "algo" in self._given else None
+        self._config, self._from_file = config, {} if config is None else read_config(config)
+        with self._blaming_the_file():
+            self._from_file = _flattened(self._from_file, env)
+            if self._named is None and "algo" in self._from_file:
+                self._named = agent_named(self._from_file["algo"])
+        self._check_both(self._named)
+        self._values = values = self._from_file | self._given
         self.env = (values.get("env_id") or None) if env is None else env
         self.arguments = {name[4:]: value for name, value in values.items() if name.startswith("env.")}
-        self.algo, self.preset = self.agent_class.__name__.lower(), values.get("preset", "default")
+        self.preset = values.get("preset", "default")
         self.execution = {name: values.get(name) for name in EXECUTION}
 
-    @property
-    def _groups(self) -> tuple[type[Settings], ...]:
-        return LoopSettings, ReplaySettings, self.agent_class.settings_type
+    @contextlib.contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{self._config}: {error}") from None
 
-    def _check(self, values: dict[str, Any]) -> None:
-        if isinstance(values.get("her"), bool):
-            values["her"] = "future" if values["her"] else "off"
-        for name in values.keys() & {"threads", "threads_per_block", "workers"}:
-            values[name] = whole_setting(name, values[name], 0 if name == "workers" else 1)
-        if values.get("backend", "cpu") not in selection.NAMES:
-            raise unknown("backend", values["backend"], selection.NAMES)
-        known = [name for group in self._groups for name in group.names()]
-        known += ["env_id", "algo", "preset", *EXECUTION]
-        for name in values:
-            if name not in known and not name.startswith("env."):
-                raise unknown("setting", name, known)
-        for group in self._groups:
-            group.among(values)
+    def _check_both(self, agent: type[Agent] | None, reason: str = "") -> None:
+        with self._blaming_the_file():
+            _check(self._from_file, agent, reason)
+        _check(self._given, agent, reason)
 
     def required_env(self) -> make.EnvSource:
         if self.env is None:
             raise ValueError("name an environment, or give a settings file that has an env_id")
         return self.env
 
-    def chosen(self, env_name: str, copies: int | None = None) -> dict[str, Any]:
-        """The settings that someone chose, for the environment with this Gymnasium id.
-
-        `copies` is the number that it comes in, where more cannot be made.
-        """
+    def plan(self, env: make.AnyEnv | None = None, single: Any = None) -> Plan:
+        """For the opened environment and one copy of it. With none, the agent is DDPG unless one is named."""
+        agent, reason, env_name, copies = self._named or ALGORITHMS["ddpg"], "", "", None
+        if env is not None:
+            env_name, copies = make.id_of(single), make.fixed_copies(self.required_env(), env)
+        if self._named is None and (algo := algo_of_preset(self.preset)):
+            agent, reason = ALGORITHMS[algo], f"the preset {self.preset}"
+        elif self._named is None and env is not None:
+            agent, reason = agent_for(*make.spaces(env))
+        self._check_both(agent, reason)
         if copies and self._values.get("envs", copies) != copies:
             raise ValueError(
                 f"envs={self._values['envs']}, but the environment given has {copies}. For another number, "
                 "give an id or a function that makes one environment"
             )
-        return load_preset(self.preset, env_name) | self._values | ({"envs": copies} if copies else {})
+        values = dict(getattr(agent, "replay_defaults", {}))
+        values |= load_preset(self.preset, env_name, preset_tables_of(agent)) | self._values
+        values |= {"envs": copies} if copies else {}
+        if rollout := getattr(agent.settings_type.among(values), "rollout", 0):
+            envs = LoopSettings.among(values).envs  # every step of a rollout must come from the same policy
+            values["rollout"] = math.ceil(rollout / envs) * envs
+        return Plan(agent, reason, env_name, values)
 
-    def groups(self, env_name: str, copies: int | None = None) -> list[Settings]:
-        return [group.among(self.chosen(env_name, copies)) for group in self._groups]
-
-    def saved(self, backend: str, *groups: Settings) -> dict[str, Any]:
+    def saved(self, backend: str, algo: str, *groups: Settings) -> dict[str, Any]:
         """What goes into settings.toml. It names the environment only if that name makes it again."""
         repeatable = can_be_saved(self.arguments)
         saved = {
             "env_id": make.name_of(self.required_env()) if repeatable else "",
-            "algo": self.algo,
+            "algo": algo,
             "preset": self.preset,
         }
         values = {name: value for group in groups for name, value in dataclasses.asdict(group).items()}

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor.backends import selection
+from minitensor.envs.actions import BoxActions, actions_of
 from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition, play
 from minitensor.envs.make import Env
 from minitensor.envs.outcome import success_in
-from minitensor.envs.spaces import GOAL_KEYS, BoxActions, Observations
-from minitensor.rl.configuration import ReplaySettings
-from minitensor.rl.loop import LoopSettings
+from minitensor.envs.spaces import GOAL_KEYS, Observations
+from minitensor.rl.algorithms import ReplaySettings
 from minitensor.rl.replay.hindsight import HindsightReplay
+from minitensor.rl.schedule import LoopSettings
 from minitensor.rl.training import make_replay
 
 _COMPARED_STEPS = 200
@@ -47,14 +48,18 @@ def _failure(error: Exception) -> Finding:
 def _episode(env: Env, seed: int, most: int) -> list[Transition]:
     """The same seed gives the same actions."""
     actions, observations, random = (
-        BoxActions.of(env.action_space),
+        actions_of(env.action_space),
         Observations.of(env.observation_space),
         np.random.default_rng(seed),
     )
+
+    def act(_: Any) -> Any:
+        if isinstance(actions, BoxActions):
+            return actions.decode(random.uniform(-1, 1, actions.width))
+        return actions.decode(random.integers(actions.counts))
+
     steps: list[Transition] = []
-    for step, _ in itertools.islice(
-        play(env, lambda _: actions.decode(random.uniform(-1, 1, actions.width)), seed), most
-    ):
+    for step, _ in itertools.islice(play(env, act, seed), most):
         try:
             if any(observations.encode(seen).ndim != 1 for seen in (step.observation, step.next_observation)):
                 raise ValueError(
@@ -69,7 +74,7 @@ def _episode(env: Env, seed: int, most: int) -> list[Transition]:
 
 
 def _spaces(env: Env) -> Iterator[Finding]:
-    for name, reader in (("observation_space", Observations.of), ("action_space", BoxActions.of)):
+    for name, reader in (("observation_space", Observations.of), ("action_space", actions_of)):
         if getattr(env, name, None) is None:
             yield Finding("problem", f"there is no {name}: set self.{name} in __init__")
             continue

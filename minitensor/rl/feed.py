@@ -1,52 +1,78 @@
-"""The steps that a loop learns from, one at a time and in a fixed order, however they were collected."""
+"""The steps that a loop learns from, in a fixed order, however they were collected."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
+import math
 import warnings
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from minitensor import state
-from minitensor.envs.collector import Place, Step
-from minitensor.envs.outcome import Episode
-from minitensor.envs.packing import Packer
+from minitensor.envs.collector import LONGEST_REPLAYED_EPISODE, Place
+from minitensor.envs.outcome import Episode, averages
 from minitensor.envs.plain_data import from_bytes, to_bytes
+from minitensor.envs.steps import NOT_SAID, Columns, Steps
 from minitensor.rl.rounds import Rounds
+
+
+def _advance(places: Sequence[Place], steps: Steps, columns: Columns) -> tuple[list[Episode], int]:
+    """Move the places past the steps. Returns the episodes that ended, and how many were cut short."""
+    ended, cut_short = [], 0
+    for row in steps.rows.tolist():
+        reward, terminated, truncated, success, begins, copy = row[columns.scalars]
+        place = places[int(copy)]
+        if begins and place.length:
+            cut_short += 1
+            place.clear()
+        place.length, place.total_reward = place.length + 1, place.total_reward + reward
+        place.latest = row[columns.next_state]
+        if place.length <= LONGEST_REPLAYED_EPISODE:
+            place.actions.append(row[columns.action])
+        if terminated or truncated:
+            ended.append(Episode(place.total_reward, place.length, None if success == NOT_SAID else success))
+            place.episodes += 1
+            place.clear()
+    return ended, cut_short
 
 
 class Feed:
     """If `lagged`, each round starts as the one before is handed out, and misses the updates after it.
 
-    `shared` says that evaluation uses the same environment, and `can_go_back` that it can replay an episode.
+    `shared` says that evaluation uses the same environment, whose episodes must then be played again.
     """
 
-    def __init__(
-        self, rounds: Rounds, envs: int, lagged: bool, packer: Packer, shared: bool, can_go_back: bool
-    ) -> None:
-        self.rounds, self.lagged, self._packer = rounds, lagged, packer
-        self._shared, self._can_go_back = shared, can_go_back
-        self._failure: Exception | None = None  # of a round whose steps the run may never need
-        self.places = [Place() for _ in range(envs)]  # as of the steps handed out
+    def __init__(self, rounds: Rounds, envs: int, columns: Columns, lagged: bool, shared: bool) -> None:
+        self._rounds, self._columns, self._lagged, self._shared = rounds, columns, lagged, shared
+        self.in_background = rounds.in_background
+        # A lone environment may be a real robot, so it pauses between episodes, and plays none again.
+        self.stops_for_episodes = envs == 1 and not lagged
+        self.episodes, self._recent = 0, list[Episode]()
         self.seconds = {"simulation": 0.0, "inference": 0.0}  # for the loop to take
-        self._current: deque[Step] = deque()
-        self._ahead: list[Step] | None = None  # the next round, once it is finished
+        self._failure: Exception | None = None  # of a round whose steps the run may never need
+        self._places = [Place() for _ in range(envs)]  # as of the steps handed out
+        self._current = Steps(np.empty((0, columns.width), np.float32))
+        self._ahead: Steps | None = None  # the next round, once it is finished
         self._under_way, self._in_place, self._resumed = False, False, False
 
-    def next(self) -> tuple[Step, bool, Episode | None]:
-        """A step; whether its copy's last episode was cut short; and the outcome, if it ends an episode."""
-        while not self._current:
+    def take(self, most: int) -> Steps:
+        """At least one step. Unless it is lagged, it collects no further ahead than it must."""
+        while not len(self._current.rows):
             if self._ahead is None and not self._under_way and not self._failure:
-                self._start()
+                self._start(most)
             self._finish()
             if self._failure:
                 raise self._failure
-            self._current, self._ahead = deque(self._ahead or ()), None
-            if self.lagged:
-                self._start()
-        step = self._current.popleft()
-        cut_short = step.begins_episode and self.places[step.copy].length > 0
+            self._current, self._ahead = self._ahead or self._current, None
+            if self._lagged:
+                self._start(most)
+        steps, self._current = self._current.part(slice(most)), self._current.part(slice(most, None))
+        ended, cut_short = _advance(self._places, steps, self._columns)
+        self._recent += ended
+        self.episodes += len(ended) + cut_short
         if cut_short and self._resumed:
             self._resumed = False
             warnings.warn(
@@ -54,16 +80,18 @@ class Feed:
                 "decide it), so the run goes on with a new one, and will differ from an unbroken run",
                 stacklevel=2,
             )
-        return step, cut_short, self.places[step.copy].advance(step)
+        return steps
 
-    def _start(self) -> None:
+    def _start(self, steps: int) -> None:
         places = None
         if not self._in_place:
-            places = [dataclasses.replace(place, actions=place.actions.copy()) for place in self.places]
-            for step in self._current:
-                places[step.copy].advance(step)
+            places = copy.deepcopy(self._places)
+            _advance(places, self._current, self._columns)
+        most = self._rounds.most_ticks
         with self._keeping_failure():
-            self.rounds.start(places)
+            self._rounds.start(
+                places, most if self._lagged else min(math.ceil(steps / len(self._places)), most)
+            )
             self._under_way = self._in_place = True
 
     @contextlib.contextmanager
@@ -77,18 +105,22 @@ class Feed:
         if self._under_way:
             self._under_way = False
             with self._keeping_failure():
-                self._ahead, simulation, inference = self.rounds.finish()
+                self._ahead, simulation, inference = self._rounds.finish()
                 self.seconds["simulation"] += simulation
                 self.seconds["inference"] += inference
 
+    def recent_scores(self) -> tuple[float | None, float | None]:
+        """The mean return and the success rate of the episodes that have ended since the last call."""
+        scores, self._recent = averages(self._recent), []
+        return scores
+
     def can_pause(self) -> bool:
-        """A lone environment may be a real robot, so it pauses between episodes, and plays none again."""
-        if len(self.places) == 1 and not self.lagged:
-            return not self.places[0].length
-        return self._can_go_back or not self._shared
+        if self.stops_for_episodes:
+            return not self._places[0].length
+        return self._rounds.can_go_back or not self._shared
 
     def pause(self) -> None:
-        """For an evaluation. If that uses the same environment, its episodes must be played again."""
+        """For an evaluation."""
         self._in_place = self._in_place and not self._shared
 
     def checkpoint(self) -> state.StateDict:
@@ -96,18 +128,24 @@ class Feed:
         self._finish()
         if self._failure:
             warnings.warn(f"collecting the steps after this checkpoint failed: {self._failure}", stacklevel=2)
-        arrays = {"places": to_bytes([self._packer.plain(place) for place in self.places])}
+        arrays = {"places": to_bytes([dataclasses.astuple(place) for place in self._places])}
+        arrays |= {"episodes": np.array(self.episodes), "recent": to_bytes(list(map(list, self._recent)))}
         for name, steps in (("current", self._current), ("ahead", self._ahead)):
             if steps is not None:
-                arrays[f"{name}.rows"] = self._packer.rows(steps)
-                arrays[f"{name}.infos"] = to_bytes([step.transition.info for step in steps])
+                arrays |= {
+                    f"{name}.rows": np.asarray(steps.rows),
+                    f"{name}.infos": to_bytes(steps.infos or []),
+                }
         return arrays
 
     def restore(self, arrays: state.StateDict) -> None:
-        def steps(name: str) -> list[Step]:
-            return self._packer.steps(arrays[f"{name}.rows"], from_bytes(arrays[f"{name}.infos"]))
+        def steps(name: str) -> Steps:
+            rows = arrays[f"{name}.rows"].reshape(-1, self._columns.width)
+            return Steps(rows, from_bytes(arrays[f"{name}.infos"]) or None)
 
-        self.places = [self._packer.place(plain) for plain in from_bytes(arrays["places"])]
-        self._current = deque(steps("current"))
+        self._places = [Place(*fields) for fields in from_bytes(arrays["places"])]
+        self.episodes = int(arrays["episodes"])
+        self._recent = [Episode(*fields) for fields in from_bytes(arrays["recent"])]
+        self._current = steps("current")
         self._ahead = steps("ahead") if "ahead.rows" in arrays else None
         self._resumed = True

@@ -3,69 +3,89 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from minitensor.backends import selection
-from minitensor.envs.collector import Collector, Place, Step
+from minitensor.envs.collector import NO_STEP, Collector, Place
 from minitensor.envs.copies import Copies
 from minitensor.envs.episodes import training_seed
-from minitensor.envs.packing import Packer
+from minitensor.envs.steps import Steps
 from minitensor.envs.workers import Workers, shared_array
-from minitensor.rl.agents.off_policy import OffPolicyAgent
+from minitensor.rl.agents.agent import Agent
 
 OpenCopies = Callable[[int], AbstractContextManager[Copies]]  # from how many
+_LONGEST_SECONDS = 0.1  # so that Ctrl-C is heard soon, however slow the environment
 
 
 class Round(NamedTuple):
-    steps: list[Step]
+    steps: Steps
     simulation_seconds: float  # with workers, the average one's
     inference_seconds: float
 
 
 class Rounds(Protocol):
     in_background: bool
+    can_go_back: bool  # to an earlier place, by playing episodes again
+    most_ticks: int
 
-    def start(self, places: Sequence[Place] | None) -> None:
-        """Begin a round with the agent's weights as they are now; first go to `places`, if given."""
+    def start(self, places: Sequence[Place] | None, ticks: int) -> None:
+        """Begin `ticks` steps of each copy, with the agent's present weights; first go to any `places`."""
 
     def finish(self) -> Round: ...
 
 
 class LocalRounds:
-    """A round is `ticks` steps of each copy in `share`."""
+    """If it `may_end_early`, a round ends after a moment or before an error, which the next one raises."""
 
     in_background = False
 
     def __init__(
         self,
-        agent: OffPolicyAgent,
+        agent: Agent,
         copies: Copies,
         share: range,
-        ticks: int,
+        most_ticks: int,
         seed: int,
+        may_end_early: bool = False,
         on_tick: Callable[[], object] = int,
     ) -> None:
-        self._agent, self._copies, self._share, self._ticks = agent, copies, share, ticks
+        self._agent, self._copies, self._share, self.most_ticks = agent, copies, share, most_ticks
         self._seed_of, self._on_tick = functools.partial(training_seed, seed), on_tick
+        self.can_go_back, self._may_end_early = copies.seeds_each_episode, may_end_early
+        self._keeps_infos = agent._needs_infos()
+        self._failure: Exception | None = None
 
-    def start(self, places: Sequence[Place] | None) -> None:
-        began, steps = time.perf_counter(), []
+    def start(self, places: Sequence[Place] | None, ticks: int) -> None:
+        if self._failure:
+            raise self._failure
+        began, columns, infos = time.perf_counter(), self._agent._columns, list[Mapping[str, Any]]()
         if places is not None:
-            layout = self._agent._observations
             self._collector = Collector(
-                self._copies, self._share, places, layout, self._seed_of, self._on_tick
+                self._copies, self._share, places, columns, self._seed_of, self._on_tick
             )
         self._collector.inference_seconds = 0
-        for _ in range(self._ticks):
-            steps += self._collector.tick(self._agent.act)
-        inference = self._collector.inference_seconds
+        block, done = np.empty((ticks, len(self._share), columns.width), np.float32), 0
+        deadline = began + _LONGEST_SECONDS if self._may_end_early else math.inf
+        try:
+            while done < ticks and not (done and time.perf_counter() > deadline):
+                infos += self._collector.tick(self._agent._explore, block[done])
+                done += 1
+        except Exception as failure:
+            if not (done and self._may_end_early):
+                raise
+            self._failure = failure
+        rows, inference = block[:done].reshape(-1, columns.width), self._collector.inference_seconds
+        rows = rows if len(infos) == len(rows) else rows[rows[:, columns.copy] != NO_STEP]
+        steps = Steps(rows, infos if self._keeps_infos else None)
         self._round = Round(steps, time.perf_counter() - began - inference, inference)
 
     def finish(self) -> Round:
@@ -78,36 +98,37 @@ class WorkerRounds:
     The steps are the same as `LocalRounds` would give, whatever the number of workers.
     """
 
-    in_background = True
+    in_background = can_go_back = True
 
     def __init__(
         self,
-        agent: OffPolicyAgent,
+        agent: Agent,
         open_copies: OpenCopies,
         *,
         envs: int,
         workers: int,
-        ticks: int,
+        most_ticks: int,
         seed: int,
         timeout: float,
     ) -> None:
-        self._agent, self._open_copies, self._ticks, self._seed = agent, open_copies, ticks, seed
-        self._packer, self._twin = Packer(agent._observations, agent._actions), agent._acting_twin()
+        self._agent, self._open_copies, self.most_ticks, self._seed = agent, open_copies, most_ticks, seed
+        self._twin = agent._acting_twin()
         edges = [envs * number // workers for number in range(workers + 1)]
         self._shares = list(map(range, edges, edges[1:]))
-        self._rows = shared_array((ticks, envs, self._packer.width), np.float64)
+        self._block = shared_array((most_ticks, envs, agent._columns.width), np.float32)
         self._weights = [shared_array(tensor.shape, tensor.dtype) for tensor in agent._acting_weights()]
         self._updates_sent = -1
         self._workers = Workers(workers, self._service, timeout)
 
-    def start(self, places: Sequence[Place] | None) -> None:
-        agent = self._agent
+    def start(self, places: Sequence[Place] | None, ticks: int) -> None:
+        agent, self._ticks = self._agent, ticks
         if changed := self._updates_sent != agent.updates:
             for shared, tensor in zip(self._weights, agent._acting_weights(), strict=True):
                 shared[...] = tensor.numpy()
         self._updates_sent = agent.updates
-        plain = None if places is None else [self._packer.plain(place) for place in places]
-        self._workers.ask([plain, changed, agent.steps, agent._acting_stream.numpy()])
+        plain = None if places is None else [dataclasses.astuple(place) for place in places]
+        counters = {name: getattr(agent, name) for name in agent._COUNTERS}
+        self._workers.ask([plain, ticks, changed, counters, agent._acting_stream.numpy()])
 
     @contextlib.contextmanager
     def _service(self, number: int, beat: Callable[[], None]) -> Iterator[Callable[[Any], Any]]:
@@ -118,17 +139,17 @@ class WorkerRounds:
         np.random.seed(training_seed(self._seed, share.start))  # noqa: NPY002
 
         def answer(request: Any) -> Any:
-            places, changed, twin.steps, twin._acting_stream[...] = request
+            places, ticks, changed, counters, twin._acting_stream[...] = request
+            vars(twin).update(counters)
             for shared, tensor in zip(self._weights, twin._acting_weights(), strict=True) if changed else ():
                 tensor[...] = shared
-            rounds.start(places and [self._packer.place(plain) for plain in places])
+            rounds.start(places and [Place(*fields) for fields in places], ticks)
             steps, *seconds = rounds.finish()
-            rows = self._packer.rows(steps)
-            self._rows[:, share.start : share.stop] = rows.reshape(self._ticks, len(share), -1)
-            return [step.transition.info for step in steps], seconds, twin._acting_stream.numpy()
+            self._block[:ticks, share.start : share.stop] = steps.rows.reshape(ticks, len(share), -1)
+            return steps.infos, seconds, twin._acting_stream.numpy()
 
         with selection.using(twin._backend), self._open_copies(len(share)) as copies:
-            rounds = LocalRounds(twin, copies, share, self._ticks, self._seed, beat)
+            rounds = LocalRounds(twin, copies, share, self.most_ticks, self._seed, on_tick=beat)
             yield answer
 
     def finish(self) -> Round:
@@ -136,11 +157,11 @@ class WorkerRounds:
         self._agent._acting_stream[...] = streams[0]  # they all draw alike
         in_order: list[dict[str, Any]] = []
         for tick, (share, own) in itertools.product(
-            range(self._ticks), zip(self._shares, infos, strict=True)
+            range(self._ticks if infos[0] else 0), zip(self._shares, infos, strict=True)
         ):
             in_order += own[tick * len(share) : (tick + 1) * len(share)]
-        steps = self._packer.steps(self._rows.reshape(len(in_order), -1), in_order)
-        return Round(steps, *np.mean(seconds, axis=0).tolist())
+        rows = self._block[: self._ticks].reshape(-1, self._block.shape[2]).copy()
+        return Round(Steps(rows, in_order or None), *np.mean(seconds, axis=0).tolist())
 
     def close(self) -> None:
         self._workers.close()

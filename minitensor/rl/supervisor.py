@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from minitensor.capture import Captured
 from minitensor.experiment import checkpoint
 from minitensor.experiment.folder import CHECKPOINT_FILE, POLICY_FILE, abandon
 from minitensor.experiment.metrics import Metrics, MetricsLog
 from minitensor.experiment.progress import display
 from minitensor.experiment.settings_file import write_settings
 from minitensor.experiment.stopping import deferred_signals
-from minitensor.functions import zeros
 from minitensor.rl.configuration import FREE
 from minitensor.rl.loop import Loop
 
@@ -59,7 +57,7 @@ class Supervisor:
                 MetricsLog(self._folder, self._rows, self._loop.settings.tensorboard)
             ) as log:
                 self._rows = log.rows
-                Captured(lambda: zeros(1))()  # loads the kernels, before the clock starts
+                self._loop.agent._backend.load_kernels()  # before the clock starts
                 self._follow(log, callback, progress)
         except BaseException as error:
             if isinstance(error, Exception) and self._loop.between_steps:  # as from evaluation, or a callback
@@ -74,7 +72,7 @@ class Supervisor:
         return self._rows
 
     def _follow(self, log: MetricsLog, callback: Callback | None, progress: bool) -> None:
-        loop, every = self._loop, self._loop.settings.checkpoint_every
+        loop, every = self._loop, self._loop.checkpoint_every
         with (
             deferred_signals(_STOPPING) as signals,
             display(loop.settings.steps, log.rows) if progress else contextlib.nullcontext(None) as show,

@@ -16,11 +16,16 @@ from minitensor.experiment import folder as run_folder
 from minitensor.experiment.metrics import Metrics
 from minitensor.experiment.policy import Policy
 from minitensor.rl import collection
+from minitensor.rl.agents.agent import Agent
 from minitensor.rl.agents.off_policy import OffPolicyAgent
-from minitensor.rl.configuration import Configuration, ReplaySettings
-from minitensor.rl.loop import Loop, LoopSettings
+from minitensor.rl.algorithms import ReplaySettings
+from minitensor.rl.configuration import Configuration, Plan
+from minitensor.rl.feed import Feed
+from minitensor.rl.loop import Loop
+from minitensor.rl.recorded_feed import RecordedFeed
 from minitensor.rl.replay.hindsight import HindsightReplay
-from minitensor.rl.replay.uniform import Replay
+from minitensor.rl.replay.ring import Replay
+from minitensor.rl.schedule import LoopSettings, PaceSettings, ReplaySchedule, RolloutSchedule, Schedule
 from minitensor.rl.supervisor import Callback, Supervisor
 
 
@@ -34,39 +39,54 @@ class Run:
 def make_replay(
     env: make.AnyEnv, spaces: tuple[Any, Any], settings: ReplaySettings, loop: LoopSettings
 ) -> Replay:
-    capacity = min(settings.buffer_size, loop.steps)
+    options: dict[str, Any] = {
+        "capacity": min(settings.buffer_size, loop.steps),
+        "seed": loop.seed,
+        "envs": loop.envs,
+    }
+    options |= {
+        name: getattr(settings, name) for name in ("n_step", "prioritized", "priority_alpha", "priority_beta")
+    }
     if settings.her == "off" or not Observations.of(spaces[0]).goal_width:
-        return Replay(*spaces, capacity=capacity, seed=loop.seed)
+        return Replay(*spaces, **options)
     reward, terminated = (make.method(env, name) for name in ("compute_reward", "compute_terminated"))
     if reward is None:
         raise ValueError(
             "the environment has goals but no compute_reward(achieved_goal, desired_goal, info), which "
             "hindsight needs: add that method, or set her=off"
         )
-    replay = HindsightReplay(
-        *spaces,
-        reward,
-        terminated,
-        capacity=capacity,
-        strategy=settings.her,
-        fraction=settings.her_fraction,
-        seed=loop.seed,
+    return HindsightReplay(
+        *spaces, reward, terminated, strategy=settings.her, fraction=settings.her_fraction, **options
     )
-    replay._interleave(loop.envs)
-    return replay
 
 
-def _heading(loop: Loop, env_name: str, workers: int, folder: Path) -> str:
+def make_agent(
+    plan: Plan, env: make.AnyEnv, spaces: tuple[Any, Any], **networks: Any
+) -> tuple[Agent, Schedule]:
+    """`env` is one copy, which is asked only for its goal functions."""
+    loop, values = LoopSettings.among(plan.values), plan.values
+    own = {name: values[name] for name in plan.agent_class.settings_type.names() if name in values}
+    build: Any = plan.agent_class
+    if not issubclass(plan.agent_class, OffPolicyAgent):
+        agent = build(*spaces, seed=loop.seed, **networks, **own)
+        return agent, RolloutSchedule(agent)
+    replay = make_replay(env, spaces, ReplaySettings.among(values), loop)
+    agent = build(*spaces, replay, seed=loop.seed, **networks, **own)
+    return agent, ReplaySchedule(agent, PaceSettings.among(values))
+
+
+def _heading(loop: Loop, plan: Plan, workers: int, folder: Path) -> str:
     agent = loop.agent
-    method = type(agent).__name__ + "+HER" * isinstance(agent.replay, HindsightReplay)
+    method = type(agent).__name__ + "+HER" * isinstance(getattr(agent, "replay", None), HindsightReplay)
     parts = [f"{loop.settings.steps:,} steps", *[f"from step {agent.steps:,}"] * bool(agent.steps)]
     parts += [f"{workers} worker{'s' * (workers > 1)}"] * bool(workers)
-    return f"{method} on {env_name}: {', '.join(parts)}, backend {agent._backend.name}, in {folder}"
+    heading = f"{method} on {plan.env_name}: {', '.join(parts)}, backend {agent._backend.name}, in {folder}"
+    return heading + f"\n{plan.algo} was chosen for {plan.reason}; --algo names another" * bool(plan.reason)
 
 
 def train(
     env: make.EnvSource | None = None,
-    algo: str | type[OffPolicyAgent] | None = None,
+    algo: str | type[Agent] | None = None,
     steps: int | None = None,
     seed: int | None = None,
     out: state.PathLike | None = None,
@@ -80,50 +100,55 @@ def train(
 
     `env` is a Gymnasium id, "module:Id", "module:function", a function that makes an environment, or an
     environment, which may be a vector one. Settings come from the defaults, then `preset`, then the TOML file
-    `config`, then the arguments; one named "env.key" is passed to the environment. Hindsight replay is on
-    wherever there are goals. `callback` gets each row of metrics, and stops the run by returning True.
+    `config`, then the arguments; one named "env.key" is passed to the environment. Without `algo`, the
+    spaces choose the agent. One with a replay buffer uses hindsight wherever there are goals. `callback` gets
+    each row of metrics, and stops the run by returning True.
     """
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of a row of metrics, got {callback!r}")
     networks = {name: settings.pop(name) for name in ("actor", "critic") if name in settings}
-    plan = Configuration(env, config, {"algo": algo, "steps": steps, "seed": seed, **settings})
-    options, source = dict(plan.execution), plan.required_env()
+    given = Configuration(env, config, {"algo": algo, "steps": steps, "seed": seed, **settings})
+    options, source = dict(given.execution), given.required_env()
     backend = selection.current() if (name := options.pop("backend")) is None else selection.named(name)
     workers, cores = options.pop("workers"), collection.cores_at_hand()
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(selection.configured(backend, **options))
-        opened = stack.enter_context(make.opened(source, plan.arguments))
-        single, spaces = stack.enter_context(make.one_copy(opened)), make.spaces(opened)
-        env_name, copies = make.id_of(single), make.fixed_copies(source, opened)
-        chosen = plan.chosen(env_name, copies)
-        loop_settings, replay_settings = LoopSettings.among(chosen), ReplaySettings.among(chosen)
-        workers = collection.count_workers(workers, loop_settings, copies is None, cores)
-        if backend.name == "cpu" and options["threads"] is None and loop_settings.policy_lag:
-            backend.configure(threads=max(cores - workers, 1))
+        opened = stack.enter_context(make.opened(source, given.arguments))
+        single = stack.enter_context(make.one_copy(opened))
+        plan = given.plan(opened, single)
+        run = LoopSettings.among(plan.values)
+        agent, schedule = make_agent(plan, single, make.spaces(opened), **networks)
 
-        replay = make_replay(single, spaces, replay_settings, loop_settings)
-        own = {name: chosen[name] for name in plan.agent_class.settings_type.names() if name in chosen}
-        agent = plan.agent_class(spaces[0], spaces[1], replay, seed=loop_settings.seed, **networks, **own)
-        # Workers are forked here, so that they hold neither the folder's lock nor a restored buffer.
-        feeding = collection.feeding(agent, source, plan.arguments, opened, loop_settings, workers)
-        loop = Loop(opened, agent, loop_settings, stack.enter_context(feeding))
+        feed: Feed | RecordedFeed
+        if collection.is_recorded(opened, agent, schedule, workers):
+            feed, workers = collection.recorded_feed(agent, opened, run, schedule), 0
+        else:
+            can_copy = make.fixed_copies(source, opened) is None
+            workers = collection.count_workers(workers, run.envs, schedule.lagged, can_copy, cores)
+            if backend.name == "cpu" and options["threads"] is None and schedule.lagged:
+                backend.configure(threads=max(cores - workers, 1))
+            # Workers are forked here, so that they hold neither the folder's lock nor a restored buffer.
+            feed = stack.enter_context(
+                collection.feeding(agent, source, given.arguments, opened, run, schedule, workers)
+            )
+        loop = Loop(opened, agent, run, schedule, feed)
 
-        saved = plan.saved(backend.name, loop_settings, replay_settings, agent.settings)
+        saved = given.saved(backend.name, plan.algo, *plan.groups()[:-1], agent.settings)
         identity = {name: value for name, value in saved.items() if name != "env"}
-        identity |= {"environment": env_name} | {f"env.{key}": value for key, value in plan.arguments.items()}
+        identity |= {"environment": plan.env_name}
+        identity |= {f"env.{key}": value for key, value in given.arguments.items()}
         if out is None:
-            out = run_folder.new_folder(f"{env_name}-{plan.algo}-seed{loop_settings.seed}")
+            out = run_folder.new_folder(f"{plan.env_name}-{plan.algo}-seed{run.seed}")
         folder = stack.enter_context(run_folder.claimed(out))
         supervisor = Supervisor(folder, loop, saved, identity)
         if progress:
-            print(_heading(loop, env_name, workers, folder), flush=True)
+            print(_heading(loop, plan, workers, folder), flush=True)
         metrics = supervisor.run(callback, progress)
-    if not agent.updates and agent.steps == loop_settings.steps:
-        first = max(agent.settings.random_steps, loop_settings.update_every)
+    if not agent.updates and agent.steps == run.steps:
         warnings.warn(
-            f"nothing was learnt: the run ended at step {agent.steps:,}, and updates begin at {first:,} "
-            "(random_steps, update_every)",
+            f"nothing was learnt: the run ended at step {agent.steps:,}, and updates begin at "
+            f"{max(schedule.random_steps, schedule.every):,} ({schedule.when})",
             stacklevel=2,
         )
     return Run(agent.policy(), metrics, folder)

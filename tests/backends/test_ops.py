@@ -253,6 +253,17 @@ def test_float32_functions_are_accurate_over_their_whole_range(backend, function
     np.testing.assert_allclose(got[MARGIN:-MARGIN], expected, rtol=3 * np.finfo(np.float32).eps, atol=2e-45)
 
 
+@pytest.mark.parametrize("function", ["sin", "cos"])
+def test_float32_sines_are_accurate_at_any_angle(backend, function):
+    x = np.concatenate([np.geomspace(1e-20, 1e30, 2000), np.linspace(-5000, 5000, 4001), [np.nan, np.inf]])
+    x = np.random.default_rng(0).permutation(x).astype(np.float32)
+    values = Operand(0, x.shape, dtypes.FLOAT32, values=x)
+    (got,) = outcome(selection.named(backend), True, "map", function, dtypes.FLOAT32, [values], [values])
+    with np.errstate(all="ignore"):
+        expected = getattr(np, function)(x.astype(np.float64))
+    np.testing.assert_allclose(got[MARGIN:-MARGIN], expected, rtol=3 * np.finfo(np.float32).eps, atol=1e-10)
+
+
 def test_every_kind_of_op_has_a_test_here():
     assert set(ops.FUNCTIONS) == {"map", "matmul", "reduce", "gather", "scatter", "random", "sgd", "adam"}
 

@@ -41,7 +41,7 @@ def test_a_module_beside_the_user(tmp_path):
     (tmp_path / "mine.py").write_text("import gymnasium\ndef make(): return gymnasium.make('Pendulum-v1')")
     result = python("-m", "minitensor", "train", "mine:make", *BRIEF, cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
-    assert (tmp_path / "runs" / "Pendulum-v1-ddpg-seed0" / "policy.safetensors").exists()
+    assert (tmp_path / "runs" / "Pendulum-v1-sac-seed0" / "policy.safetensors").exists()
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,12 @@ def test_a_module_beside_the_user(tmp_path):
         ("train nowhere:make", "No module named 'nowhere'"),
         ("train tests.toy_envs:Piont", "Did you mean 'Point'"),
         ("train os:getcwd", "must give a gymnasium.Env or VectorEnv"),
-        ("train CartPole-v1", "needs continuous actions"),
+        ("train CartPole-v1 --algo sac", "SAC needs Box actions, and the action space is Discrete(2)"),
+        ("train Pendulum-v1 --algo dqn", "DQN needs Discrete actions"),
+        ("train Pendulum-v1 --set noise=1", "sac, which was chosen for Box actions, has no setting 'noise'"),
+        ("train CartPole-v1 --algo ppo --set n_step=3", "It is for algo=ddpg, td3, sac, d4pg, dqn, rainbow"),
+        ("train minitensor/Pendulum-v0 --set workers=1", "workers does not apply"),
+        ("train Pendulum-v1 --algo d4pg --set critic_embedding=4", "needs quantiles"),
         ("train Pendulum-v1 --algo dddpg", "Did you mean 'ddpg'"),
         ("train Pendulum-v1 --backend cpuu", "Did you mean 'cpu'"),
         ("train Pendulum-v1 --preset refrence", "Did you mean 'reference'"),

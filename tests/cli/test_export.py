@@ -44,6 +44,10 @@ CASES = {
             ),
         },
     ),
+    "sac": (GOAL, spaces.Box(-2, 2, (2,)), {"agent": mt.rl.SAC}),
+    "rainbow": (GOAL, spaces.Discrete(4, start=-1), {"agent": mt.rl.Rainbow, "lr": 1e-5}),
+    "gaussian": (GOAL, spaces.Box(-2, 2, (2,)), {"agent": mt.rl.PPO, "rollout": 20}),
+    "choices": (GOAL, spaces.MultiDiscrete([[2, 5]], start=[[7, 0]]), {"agent": mt.rl.PPO, "rollout": 20}),
 }
 
 
@@ -51,14 +55,19 @@ CASES = {
 def case(request, cli):
     """A saved policy, and raw observations for it."""
     observation_space, action_space, settings = CASES[request.param]
-    agent = mt.rl.DDPG(
-        observation_space, action_space, hidden=[17, 9], batch_size=4, actor_lr=0.03, **settings
+    settings = (
+        {"hidden": [17, 9], "batch_size": 4} | ({} if "lr" in settings else {"actor_lr": 0.03}) | settings
     )
+    agent = settings.pop("agent", mt.rl.DDPG)(observation_space, action_space, **settings)
     observation_space.seed(0), action_space.seed(0)
     observations = [observation_space.sample() for _ in range(40)]
     for observation in observations[:20]:
         agent.observe(observation, action_space.sample(), -1, observation, False)
-    agent.update(3)
+    for _ in range(3):
+        agent.update()
+    if isinstance(agent, mt.rl.DQN):  # or one action would be the best everywhere
+        for name, parameter in agent.critic.named_parameters():
+            parameter *= "bias" not in name
     agent.policy().save("policy.safetensors")
     write_settings(Path(), {"env_id": HOSTILE})
     return mt.load_policy("policy.safetensors"), observations

@@ -226,7 +226,7 @@ def shifted():
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ("CartPole-v1", "needs continuous actions"),
+        ("tests.toy_envs:Wordy", "unsupported action space Text"),
         (
             "tests.toy_envs:Endless",
             "no time limit: an episode went on for 10,000 steps. Register it with max_ep",

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from minitensor.envs.spaces import BoxActions, Observations
+import minitensor as mt
+from minitensor.envs.actions import actions_described, actions_of
+from minitensor.envs.spaces import Observations
 
 MIXED = spaces.Dict(
     grid=spaces.Box(0, 9, (2, 2), np.uint8),
@@ -49,16 +51,39 @@ def test_bad_observations(observation, message):
 
 
 def test_uneven_and_fixed_and_integer_bounds():
-    actions = BoxActions.of(spaces.Box(np.float32([0, -1, 2]), np.float32([10, 3, 2])))
+    actions = actions_of(spaces.Box(np.float32([0, -1, 2]), np.float32([10, 3, 2])))
     assert actions.decode(np.zeros(3)).tolist() == [5, 1, 2]
     assert actions.encode([10, -1, 2]).tolist() == [1, -1, 0]
-    assert BoxActions.of(spaces.Box(0, 4, (1, 1), np.int32)).decode(np.array([0.4])).tolist() == [[3]]
+    assert actions_of(spaces.Box(0, 4, (1, 1), np.int32)).decode(np.array([0.4])).tolist() == [[3]]
 
 
 def test_unsupported_spaces():
     with pytest.raises(TypeError, match=r"unsupported observation space Text.*Use a Gymnasium Box"):
         Observations.of(spaces.Text(4))
-    with pytest.raises(TypeError, match=r"Discrete\(2\).*needs continuous actions"):
-        BoxActions.of(spaces.Discrete(2))
+    with pytest.raises(TypeError, match=r"unsupported action space Text.*Use a Gymnasium Box"):
+        actions_of(spaces.Text(4))
     with pytest.raises(ValueError, match="finite bounds"):
-        BoxActions.of(spaces.Box(-np.inf, 1, (1,)))
+        actions_of(spaces.Box(-np.inf, 1, (1,)))
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Discrete(3, start=-1),
+        spaces.MultiDiscrete([[2, 4], [3, 1]], start=[[5, -2], [0, 0]]),
+        spaces.MultiBinary(3),
+    ],
+)
+def test_choices_cover_their_space_and_no_more(space):
+    actions = actions_described(actions_of(space).describe())
+    for drawn in (actions.at_random(500), actions.best(mt.randn(500, actions.outputs))):
+        decoded = actions.decode_each(drawn.numpy())
+        assert all(map(space.contains, decoded))
+        assert len(np.unique(decoded, axis=0)) == actions.counts.prod()
+        np.testing.assert_array_equal([actions.encode(action) for action in decoded], drawn)
+        np.testing.assert_array_equal(actions.decode_tensor(drawn), decoded)
+    for bad in (decoded[0] + 9, decoded[0] + 0.5, [decoded[0]]):
+        with pytest.raises(ValueError, match="the space has whole actions"):
+            actions.encode(bad)
+    with pytest.raises(FloatingPointError, match="NaN action"):
+        actions.decode(actions.best(mt.full((1, actions.outputs), np.nan)).numpy())

@@ -6,9 +6,11 @@ import pytest
 from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
-from minitensor.envs.collector import Collector, Place
+from minitensor.envs.actions import actions_of
+from minitensor.envs.collector import NO_STEP, Collector, Place
 from minitensor.envs.evaluation import evaluate
 from minitensor.envs.spaces import Observations
+from minitensor.envs.steps import Columns
 from minitensor.envs.vector import as_copies
 
 
@@ -48,18 +50,19 @@ EVERY_FORM = list(itertools.product(["sync", "async", "wrapped"], AutoresetMode)
 @pytest.mark.parametrize(("kind", "mode"), EVERY_FORM)
 def test_only_real_steps_are_collected(kind, mode):
     env, lengths = counters(kind, mode, [3, 2, 1]), [3, 2, 1]
-    collector = Collector(
-        as_copies(env), range(3), [Place()] * 3, Observations.of(Counter.observation_space), int
-    )
-    steps = [step for _ in range(14) for step in collector.tick(idle)]
+    columns = Columns(Observations.of(Counter.observation_space), actions_of(Counter.action_space))
+    collector = Collector(as_copies(env), range(3), [Place()] * 3, columns, int)
+    block = np.empty((14, 3, columns.width), np.float32)
+    infos = [info for rows in block for info in collector.tick(idle, rows)]
     env.close()
+    steps = list(zip(block[block[..., columns.copy] != NO_STEP], infos, strict=True))
     for copy, length in enumerate(lengths):
-        own = [step for step in steps if step.copy == copy]
+        own = [(row, info) for row, info in steps if row[columns.copy] == copy]
         assert len(own) >= 7
-        for (_, begins, taken), count in zip(own, itertools.cycle(range(1, length + 1))):
-            assert (taken.observation[0], taken.next_observation[0], taken.reward) == (count - 1, count, 1)
-            assert (begins, taken.terminated) == (count == 1, count == length)
-            assert taken.info == {"count": count, "nested": {"twice": 2 * count}} | (
+        for (row, info), count in zip(own, itertools.cycle(range(1, length + 1))):
+            assert (row[0], row[1], row[columns.reward]) == (count - 1, count, 1)
+            assert (row[columns.begins], row[columns.terminated]) == (count == 1, count == length)
+            assert info == {"count": count, "nested": {"twice": 2 * count}} | (
                 {"one": True} if count == 1 else {}
             )
 

@@ -23,7 +23,6 @@ from minitensor.envs.evaluation import evaluate
 from minitensor.envs.plain_data import from_bytes, to_bytes
 from minitensor.envs.workers import Workers
 from minitensor.rl.collection import count_workers
-from minitensor.rl.loop import LoopSettings
 from tests.processes import environment
 from tests.runs import BRIEF, FLAGS, timeless, train_in_pieces
 from tests.toy_envs import Chatty, Faulty, Point, Target
@@ -202,9 +201,8 @@ def test_what_cannot_be_copied_is_refused():
     ],
 )
 def test_the_default_follows_the_cores(envs, lag, cores, workers):
-    settings = LoopSettings(envs=envs, policy_lag=lag)
-    assert count_workers(None, settings, True, cores) == workers
-    assert count_workers(None, settings, False, cores) == 0
+    assert count_workers(None, envs, lag, True, cores) == workers
+    assert count_workers(None, envs, lag, False, cores) == 0
 
 
 class Reporting(Point):

@@ -6,7 +6,7 @@ import pytest
 import minitensor as mt
 from minitensor.gradcheck import finite_differences
 from minitensor.rl import DDPG, HindsightReplay
-from minitensor.rl.replay.batch import Batch
+from minitensor.rl.agents.off_policy import Transitions
 from tests.conftest import needs
 from tests.plain_spaces import Box, goal_spaces
 from tests.processes import ROOT, python
@@ -46,7 +46,8 @@ def test_both_whole_losses_against_finite_differences(backend, mode, observation
 
     assert mode(agent._actor_gradient)(inputs).item() == pytest.approx(actor_loss())
     assert not any(parameter.grad.any() or parameter._received for parameter in critic.parameters())
-    assert mode(agent._critic_gradient)(inputs, action, target).item() == pytest.approx(critic_loss())
+    batch = Transitions(inputs, action, None, None, None)
+    assert mode(agent._critic_gradient)(batch, target)[0].item() == pytest.approx(critic_loss())
     for network, loss in ((actor, actor_loss), (critic, critic_loss)):
         for parameter in network.parameters():
             np.testing.assert_allclose(parameter.grad, finite_differences(loss, parameter), atol=1e-7)
@@ -58,9 +59,8 @@ def test_whole_updates_match_the_pytorch_peer(torch, backend, monkeypatch):
     agent._reward_range[0] = -1
     peer = __import__("torch_ddpg").TorchDDPG(agent, fused=False)
     for _ in range(30):
-        losses, batch = agent.update(), Batch(agent._drawn[0], agent.replay._columns)
-        parts = agent._inputs(batch.state), batch.action, batch.reward, agent._inputs(batch.next_state)
-        expected = peer.update(*(torch.from_numpy(part.numpy()) for part in (*parts, batch.terminated)))
+        losses = agent.update()
+        expected = peer.update(*(torch.from_numpy(part[0].numpy()) for part in agent._drawn[:5]))
         np.testing.assert_allclose(list(losses.values()), [loss.item() for loss in expected], atol=1e-4)
     for ours, theirs in zip(agent.target_actor.parameters(), peer.target_actor.parameters(), strict=True):
         np.testing.assert_allclose(ours, theirs.detach().numpy(), atol=1e-5)

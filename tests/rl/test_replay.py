@@ -5,7 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import minitensor as mt
 from minitensor.rl import HindsightReplay, Replay
+from minitensor.rl.replay.sum_tree import SumTree
 from tests.plain_spaces import Box, goal_spaces
 
 ACTIONS = Box(-1, 1, 1)
@@ -64,15 +66,15 @@ def test_strategies(backend, strategy, goals):
     strategy=st.sampled_from(["future", "final", "episode"]),
 )
 def test_copies_that_take_turns_keep_their_episodes_apart(ticks, capacity, strategy):
-    replay, stored = make_replay(capacity=capacity, strategy=strategy), []
-    replay._interleave(3)
+    replay, stored = make_replay(capacity=capacity, strategy=strategy, envs=3), []
     positions, resting = [0, 10_000, 20_000], [False] * 3
     for tick in ticks:
         for copy, event in enumerate(tick):
             if resting[copy]:
                 resting[copy] = False
                 continue
-            replay._copy, resting[copy] = copy, "rest" in event
+            resting[copy] = "rest" in event
+            replay._writer.copy, replay._writer.begins = copy, positions[copy] % 100 == 0
             walk(replay, 1, positions[copy], end="truncated" if "end" in event else None)
             stored.append(positions[copy])
             positions[copy] = (positions[copy] // 100 + 1) * 100 if "end" in event else positions[copy] + 1
@@ -244,3 +246,63 @@ def test_an_abandoned_episode_and_a_reward_for_batches_only():
     replay.end_episode()
     walk(replay, 2, start=10)
     assert sampled(replay) == {(0, 1, 0, 0), (10, 12, -1, 0), (11, 12, 0, 0)}
+
+
+def spans(batch):
+    columns = batch.observation, batch.next_observation, batch.reward, batch.discount, batch.terminated
+    return set(map(tuple, np.concatenate(columns, axis=1).tolist()))
+
+
+@pytest.mark.parametrize(("end", "ends"), [("terminated", 1), ("truncated", 0), (None, 0)])
+def test_n_steps_stop_at_the_end_of_the_episode(backend, end, ends):
+    replay = Replay(goal_spaces(1), ACTIONS, n_step=3, capacity=6, seed=0)
+    walk(replay, 3, start=50)
+    walk(replay, 4, end=end)
+    assert spans(replay.sample(300, gamma=0.5)) == {
+        *((51, 53, -1.5, 0.25, 0), (52, 53, -1, 0.5, 0), (0, 3, -1.75, 0.125, 0)),
+        *((1, 4, -1.75, 0.125 * (1 - ends), ends), (2, 4, -1.5, 0.25 * (1 - ends), ends)),
+        (3, 4, -1, 0.5 * (1 - ends), ends),
+    }
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_every_one_of_n_steps_is_relabelled(ends):
+    replay = make_replay(terminated=reached if ends else None, n_step=3)
+    walk(replay, 3)
+    batch = replay.sample(500, gamma=0.5)
+    first = batch.observation.numpy()[:, 0] == 0
+    found = np.concatenate([batch.desired_goal, batch.reward, batch.discount], axis=1)[first]
+    expected = (
+        {(1, 0, 0), (2, -1, 0), (3, -1.5, 0)}
+        if ends
+        else {(1, -0.75, 0.125), (2, -1.25, 0.125), (3, -1.5, 0.125)}
+    )
+    assert set(map(tuple, found.tolist())) == expected
+
+
+def test_priorities_set_the_chances_and_the_weights(backend, mode):
+    replay = Replay(goal_spaces(1), ACTIONS, capacity=300, prioritized=True, priority_alpha=0.5, seed=0)
+    walk(replay, 290)
+    replay.sample(1)
+    errors = np.zeros(290, np.float32)
+    errors[[0, 17, 289]] = 1e4, -4e4, 9e4
+    mode(replay.prioritize)(mt.arange(290), mt.Tensor(errors))
+    walk(replay, 1, start=290)  # it gets the largest so far
+    batch = replay.sample(4000)
+    np.testing.assert_array_equal(batch.slots, batch.observation[:, 0])
+    np.testing.assert_allclose(
+        np.bincount(batch.slots)[[0, 17, 289, 290]] / 4000, np.array([1, 2, 3, 3]) / 9, atol=0.025
+    )
+    weight = dict(zip(batch.slots.tolist(), batch.weight[:, 0].tolist(), strict=True))
+    assert (weight[0] / weight[289], batch.weight.mean().item()) == pytest.approx((3**0.5, 1), rel=1e-4)
+
+
+@settings(max_examples=25)
+@given(data=st.data(), slots=st.sampled_from([1, 2, 16, 17, 257, 5000]))
+def test_the_sum_tree_never_draws_an_empty_slot(data, slots):
+    masses = data.draw(st.dictionaries(st.integers(0, slots - 1), st.floats(1e-9, 1e9), min_size=1))
+    tree = SumTree(slots)
+    tree.set(mt.Tensor(list(masses)), mt.Tensor(list(masses.values()), "float64"))
+    drawn = np.bincount(tree.draw(2000), minlength=slots) / 2000
+    assert set(np.flatnonzero(drawn)) <= set(masses)
+    np.testing.assert_allclose(drawn, tree.masses[:slots] / tree.masses.sum(), atol=0.05)

@@ -16,7 +16,7 @@ import pytest
 
 import minitensor as mt
 from minitensor import rl, state
-from minitensor.rl.replay import uniform
+from minitensor.rl.replay import ring
 from tests.processes import ROOT, environment, python
 from tests.runs import BRIEF, FLAGS, timeless, train_in_pieces
 from tests.toy_envs import Chatty, Endless, Faulty, Point, Target, Unseeded
@@ -299,8 +299,8 @@ def test_every_format_version_has_a_fixture():
 
 
 def test_a_buffer_that_cannot_fit_is_refused_at_the_start(monkeypatch):
-    monkeypatch.setattr(uniform, "available_memory", lambda: 2**30)
-    with pytest.raises(MemoryError, match=r"100,000,000 transitions needs 13\.4 GiB, and 1\.0 GiB is free"):
+    monkeypatch.setattr(ring, "available_memory", lambda: 2**30)
+    with pytest.raises(MemoryError, match=r"100,000,000 transitions needs 14\.9 GiB, and 1\.0 GiB is free"):
         rl.train(Point, out="run", steps=10**8, buffer_size=10**8)
     assert not Path("run").exists()
 

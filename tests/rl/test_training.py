@@ -1,5 +1,6 @@
 import csv
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -8,8 +9,7 @@ import minitensor as mt
 from minitensor import rl
 from minitensor.envs.episodes import FIRST_TRAINING_SEED
 from minitensor.experiment.settings_file import read_settings
-from minitensor.rl.configuration import ReplaySettings
-from minitensor.rl.loop import LoopSettings
+from minitensor.rl.algorithms import ALGORITHMS, groups_of
 from tests.processes import ROOT
 from tests.toy_envs import Endless, Faulty, Point, Target
 
@@ -40,7 +40,7 @@ def test_the_fetch_techniques_learn_another_goal_task(options):
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
 def test_the_defaults_learn_without_goals_at_any_reward_scale(scale):
-    policy = rl.train(Target, steps=2000, **{"env.scale": scale}).policy
+    policy = rl.train(Target, "ddpg", steps=2000, **{"env.scale": scale}).policy
     wanted = np.float32([[-0.6], [0], [0.5]])
     np.testing.assert_allclose(policy(wanted), wanted, atol=0.1)
 
@@ -131,10 +131,15 @@ def test_goals_without_compute_reward():
 
 def test_the_docs_list_every_setting_with_its_default():
     page = (ROOT / "docs" / "settings.md").read_text(encoding="utf-8")
-    for group in (LoopSettings, ReplaySettings, rl.DDPG.settings_type):
-        for field in dataclasses.fields(group):
-            default = list(field.default) if isinstance(field.default, tuple) else field.default
-            assert f"| `{field.name}` | {str(default).lower()} |" in page
+    for algo, agent in ALGORITHMS.items():
+        for field in (field for group in groups_of(agent) for field in dataclasses.fields(group)):
+            default = getattr(agent, "replay_defaults", {}).get(field.name, field.default)
+            default = str(list(default) if isinstance(default, tuple) else default).lower()
+            usual, *others = re.search(rf"\| `{field.name}` \| (.*?) \|", page)[1].split("; ")
+            own = [
+                other.partition(": ")[2] for other in others if algo in other.partition(": ")[0].split(", ")
+            ]
+            assert [*own, usual][0] == default, (algo, field.name)
 
 
 def test_a_run_too_short_to_learn_warns():

@@ -11,18 +11,20 @@ import math
 
 import numpy as np
 
-from minitensor.backends.cpu.exponentials import on_singles
+from minitensor.backends.cpu.exponentials import on_singles, sines, tanhs
 from minitensor.backends.cpu.jit import inlined, pasted
 from minitensor.backends.cpu.lanes import load_up_to, maximum, minimum, store_up_to, tanh
 from minitensor.backends.cpu.staging import F32, F64, I64, is_flat, stage
 from minitensor.backends.cpu.vector import (
     Lanes,
+    Pointer,
     Record,
     Scalar,
     absolute,
     advance,
     convert,
     lane_count,
+    load,
     pointer,
     select,
     splat,
@@ -122,6 +124,26 @@ def _on_scalars(function: int, a: Scalar, b: Scalar) -> Scalar:
     return convert(np.int64(a) ^ np.int64(b), a)
 
 
+@inlined
+def _commonest(function: int, out: Pointer, a: Pointer, b: Pointer, count: int) -> int:
+    """Loops with no choice inside them, over whole vectors. Returns how many elements are done."""
+    lanes = lane_count(out)
+    whole = count - count % lanes
+    if function == MULTIPLY:
+        for i in range(0, whole, lanes):
+            store(out, i, load(a, i) * load(b, i))
+    elif function in (ADD, SUBTRACT):
+        sign = 1 if function == ADD else -1
+        for i in range(0, whole, lanes):
+            store(out, i, load(a, i) + load(b, i) * sign)
+    elif function == COPY:
+        for i in range(0, whole, lanes):
+            store(out, i, load(a, i))
+    else:
+        return 0
+    return int(whole)
+
+
 @pasted
 def _map(op: Record, scratch: int, zero: Scalar, dtype: int) -> int:
     function, result, spare = op.function, op.operands[0], scratch + 4 * _SLOT_BYTES
@@ -145,11 +167,16 @@ def _map(op: Record, scratch: int, zero: Scalar, dtype: int) -> int:
             b = c if position <= 2 else b
         if dtype == F32 and function in (EXP, LOG, SQRT):
             on_singles(function, pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
+        elif dtype == F32 and function in (SIN, COS):
+            sines(function, pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
+        elif dtype == F32 and function == TANH:
+            tanhs(pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
         elif _ONE_AT_A_TIME >> function & 1:
             for i in range(count):
                 out[i] = _on_scalars(function, a[i], b[i])
         else:
-            for i in range(0, count, lane_count(out)):
+            done = _commonest(function, out, a, b, count) if dtype == F32 else 0
+            for i in range(done, count, lane_count(out)):
                 left = count - i
                 x, y = load_up_to(a, i, left, zeros), load_up_to(b, i, left, zeros)
                 z = load_up_to(c, i, left, zeros)

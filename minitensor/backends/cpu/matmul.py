@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from minitensor.backends.cpu.exponentials import tanhs
 from minitensor.backends.cpu.jit import helper, inlined, pasted
 from minitensor.backends.cpu.lanes import load_up_to, store_up_to, tanh
 from minitensor.backends.cpu.matmul_dense import dense_product
@@ -14,7 +15,7 @@ from minitensor.backends.cpu.matmul_sparse import (
     list_non_zeros,
     sparse_product,
 )
-from minitensor.backends.cpu.matmul_thin import THIN, add_outer_product, by_dots, by_rows
+from minitensor.backends.cpu.matmul_thin import THIN, add_outer_product, by_columns, by_dots, by_rows
 from minitensor.backends.cpu.matrices import (
     DEPTH,
     GATE,
@@ -130,15 +131,13 @@ def _product(op: Record, zero: Scalar) -> Product:
     )
 
 
-@pasted
-def _apply_tanh(product: Product) -> None:
-    """Afterwards, since it needs too many registers to sit beside a tile."""
-    out, m, n = product.ending.out, product.m, product.n
-    rows, length = (1, m * n) if out.row_stride == n else (m, n)
-    for i in range(rows if product.ending.function == TANH else 0):
-        row = corner(out, i, 0).start
-        for j in range(0, length, lane_count(row)):
-            store_up_to(row, j, length - j, tanh(load_up_to(row, j, length - j, zeros_for(row))))
+@inlined
+def _tanh_runs(product: Product) -> tuple[int, int]:
+    """How many rows need a tanh, and their length. It needs too many registers to sit beside a tile."""
+    m, n = product.m, product.n
+    if product.ending.function != TANH:
+        return 0, 0
+    return (1, m * n) if product.ending.out.row_stride == n else (m, n)
 
 
 def matmul_float32(op: Record, scratch: int) -> int:
@@ -151,9 +150,13 @@ def matmul_float32(op: Record, scratch: int) -> int:
         by_rows(product)
     elif a.column_stride == 1 and b.row_stride == 1 and min(m, n) <= THIN:
         by_dots(product)
+    elif n <= THIN and a.row_stride == 1:
+        by_columns(product, pointer(scratch, np.float32(0)))
     else:
         _by_blocks(product, scratch, scratch + _LISTS_AT)
-    _apply_tanh(product)
+    rows, length = _tanh_runs(product)
+    for i in range(rows):
+        tanhs(corner(ending.out, i, 0).start, corner(ending.out, i, 0).start, length)
     return 0
 
 
@@ -161,5 +164,9 @@ def matmul_float64(op: Record, scratch: int) -> int:
     """The dense loop alone: float64 is for checks, and the others would add seconds to the first compile."""
     product = _product(op, np.float64(0))
     _by_blocks(product, scratch, None)
-    _apply_tanh(product)
+    rows, length = _tanh_runs(product)
+    for i in range(rows):
+        row = corner(product.ending.out, i, 0).start
+        for j in range(0, length, lane_count(row)):
+            store_up_to(row, j, length - j, tanh(load_up_to(row, j, length - j, zeros_for(row))))
     return 0

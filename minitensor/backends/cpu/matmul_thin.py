@@ -9,6 +9,7 @@ from minitensor.backends.cpu.jit import helper, inlined
 from minitensor.backends.cpu.lanes import load_up_to
 from minitensor.backends.cpu.matrices import (
     GATE,
+    IDENTITY,
     LINE_ELEMENTS,
     RELU,
     ROWS_AHEAD,
@@ -37,6 +38,7 @@ from minitensor.backends.cpu.vector import (
 )
 
 THIN = 4
+_COLUMN = 1024
 
 
 @helper
@@ -72,12 +74,19 @@ def by_rows(product: Product) -> None:
                 c2 = multiply_add(factor, load(row, 2 * lanes), c2)
                 c3 = multiply_add(factor, load(row, 3 * lanes), c3)
             finish_strip(ending, i, j, STRIP * lanes, (c0, c1, c2, c3))
-        for j in range(whole, n, lanes):
-            total = zeros
+    for j in range(whole, n, lanes):  # what is left is narrow, so the four sums come from four rows
+        for i in range(0, m, 4):
+            last = m - 1 - i
+            a0, a1 = corner(a, i, 0).start, corner(a, i + min(1, last), 0).start
+            a2, a3 = corner(a, i + min(2, last), 0).start, corner(a, i + min(3, last), 0).start
+            c0 = c1 = c2 = c3 = zeros
             for p in range(k):
-                values = load_up_to(b.start, p * b.row_stride + j, n - j, zeros)
-                total = multiply_add(factors[p * a.column_stride], values, total)
-            finish(ending, i, j, n - j, total)
+                values, at = load_up_to(b.start, p * b.row_stride + j, n - j, zeros), p * a.column_stride
+                c0, c1 = multiply_add(a0[at], values, c0), multiply_add(a1[at], values, c1)
+                c2, c3 = multiply_add(a2[at], values, c2), multiply_add(a3[at], values, c3)
+            totals = c0, c1, c2, c3
+            for row_of_four in range(min(4, m - i)):
+                finish(ending, i + row_of_four, j, n - j, totals[row_of_four])
 
 
 @inlined
@@ -88,6 +97,19 @@ def _finish_one(ending: Ending, i: int, j: int, total: Scalar) -> None:
     if function == GATE:
         total *= convert(gate.start[i * gate.row_stride + j] > 0, total)
     out.start[i * out.row_stride + j] = convert(0, total) if function == RELU and total < 0 else total
+
+
+@helper
+def by_columns(product: Product, room: Pointer) -> None:
+    """A few long columns, as in a first layer's gradient: they are the rows of bᵀ aᵀ, made in `room`."""
+    a, b, ending, m, n, k = product
+    turned, sums = Matrix(b.start, b.column_stride, b.row_stride), Matrix(room, _COLUMN, 1)
+    for first in range(0, m, _COLUMN):
+        rows, plain = min(_COLUMN, m - first), Ending(sums, sums, False, IDENTITY, sums)
+        by_rows(Product(turned, Matrix(corner(a, first, 0).start, a.column_stride, 1), plain, n, rows, k))
+        for i in range(rows):
+            for j in range(n):
+                _finish_one(ending, first + i, j, room[j * _COLUMN + i])
 
 
 @helper

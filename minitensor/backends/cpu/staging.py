@@ -12,6 +12,7 @@ from minitensor.backends.cpu.vector import Pointer, Record, Scalar, advance, poi
 
 F32, F64, I64, I32, U8, BOOL = range(len(dtypes.ALL))
 ITEM_BYTES = tuple(dtype.itemsize for dtype in dtypes.ALL)
+_SHORT_ROW = 8
 _OPERAND = numba.from_dtype(encoding.OPERAND)
 
 
@@ -25,10 +26,26 @@ def _row_offset(operand: Record, row: int) -> int:
     return int(offset + row * operand.strides[0])
 
 
+@inlined
+def _move(staged: Pointer, step: int, strided: Pointer, stride: int, count: int, outward: int) -> None:
+    source, source_step, target, target_step = (
+        (staged, step, strided, stride) if outward else (strided, stride, staged, step)
+    )
+    for i in range(count):
+        target[i * target_step] = source[i * source_step]
+
+
 @pasted
 def _walk(operand: Record, start: int, count: int, flat: int, outward: int, like: Scalar) -> None:
     elements, staged = pointer(operand.address, like), pointer(flat, like)
     length, stride = operand.shape[operand.ndim - 1], operand.strides[operand.ndim - 1]
+    if operand.ndim == 2 and length <= _SHORT_ROW and count > length * _SHORT_ROW:  # go down the columns
+        for first in range(length):
+            row, column = divmod(start + first, length)
+            strided = advance(elements, row * operand.strides[0] + column * stride)
+            run = (count - first + length - 1) // length
+            _move(advance(staged, first), length, strided, operand.strides[0], run, outward)
+        return
     row, column = (0, start) if start < length else (start // length, start % length)
     while count > 0:
         strided = advance(elements, _row_offset(operand, row) + column * stride)
@@ -38,11 +55,7 @@ def _walk(operand: Record, start: int, count: int, flat: int, outward: int, like
             for i in range(run):
                 staged[i] = repeated
         else:
-            source, source_step, target, target_step = (
-                (staged, 1, strided, stride) if outward else (strided, stride, staged, 1)
-            )
-            for i in range(run):
-                target[i * target_step] = source[i * source_step]
+            _move(staged, 1, strided, stride, run, outward)
         staged = advance(staged, run)
         row, column, count = row + 1, 0, count - run
 

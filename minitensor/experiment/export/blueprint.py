@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs.spaces import BoxActions, Leaf
+from minitensor.envs.actions import Actions
+from minitensor.envs.spaces import Leaf
 from minitensor.experiment.policy import Policy
 from minitensor.nn.activations import ReLU, Tanh
 from minitensor.nn.layer import Layer
@@ -44,7 +45,7 @@ class Blueprint(NamedTuple):
     scales: Array
     clip: float
     stages: list[Stage]
-    actions: BoxActions
+    actions: Actions
 
     def weight_bytes(self) -> int:
         parts = (part for stage in self.stages if not isinstance(stage, str) for part in stage)
@@ -82,12 +83,13 @@ def with_int8_weights(policy: Policy) -> Policy:
     return rounded
 
 
+def _dense(weight: Array, bias: Array, int8: bool) -> Dense:
+    return Dense(*_in_int8(weight), bias) if int8 else Dense(weight, None, bias)
+
+
 def _stages(layer: Layer, int8: bool) -> Iterator[Stage]:
     if isinstance(layer, Linear):
-        weight = layer.weight.numpy()
-        yield (
-            Dense(*_in_int8(weight), layer.bias.numpy()) if int8 else Dense(weight, None, layer.bias.numpy())
-        )
+        yield _dense(layer.weight.numpy(), layer.bias.numpy(), int8)
     if isinstance(layer, LayerNorm):
         yield Norm(layer.weight.numpy(), layer.bias.numpy(), layer.eps)
     if isinstance(layer, Linear | ReLU | Tanh) and layer.activation:
@@ -118,6 +120,9 @@ def blueprint_of(policy: Policy, int8: bool) -> Blueprint:
         )
     shifts = np.concatenate([inputs.observation.shift.numpy(), inputs.goal.shift.numpy()])
     stages = [stage for layer in _layers(policy._actor) for stage in _stages(layer, int8)]
+    if len(policy._readout) > 1:
+        readout = np.kron([policy._readout], np.eye(policy._actions.outputs)).astype(np.float32)
+        stages.append(_dense(readout, np.zeros(len(readout), np.float32), int8))
     stages += ["tanh"] * policy._adds_tanh
     joined = (np.concatenate(parts) for parts in (plus, minus, scales))
     return Blueprint(

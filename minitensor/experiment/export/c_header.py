@@ -12,9 +12,21 @@ import numpy as np
 
 from minitensor import state
 from minitensor.backends.dtypes import Array
+from minitensor.envs.actions import BoxActions
 from minitensor.experiment.export.blueprint import Blueprint, Dense, Norm
 
 _C_TYPES = {"float32": "float", "int8": "signed char", "int64": "long"}
+# The ways from the network's output to action[i].
+_WITHIN_BOUNDS = """\
+    float value = ${name}_clip(${name}_centre[i] + ${name}_reach[i] * ${result}[i], ${name}_low[i], ${name}_high[i]);
+"""  # noqa: E501
+_AS_IT_IS = "    action[i] = value;"
+_ROUNDED = "    action[i] = (float)(long)(value + (value < 0.0f ? -0.5f : 0.5f));"
+_BEST_CHOICE = """\
+    const float *scores = ${result} + i * (${outputs} / ${NAME}_ACTION_SIZE);
+    long best = 0;
+    for (long j = 1; j < ${name}_choices[i]; ++j) best = scores[j] > scores[best] ? j : best;
+    action[i] = (float)(${name}_first_choice[i] + best);"""
 
 
 def _number(value: float) -> str:
@@ -41,8 +53,13 @@ def render(policy: Blueprint, name: str, env_name: str) -> bytes:
         counts, starts = counts + (leaf.categories or [0] * size), starts + (leaf.starts or [0] * size)
     arrays = {"categories": np.array(counts), "first_category": np.array(starts), "shifts": policy.shifts}
     arrays |= {"plus": policy.plus, "minus": policy.minus, "scales": policy.scales}
-    bounds = (part.astype(np.float32) for part in policy.actions.bounds())
-    arrays |= dict(zip(("low", "high", "centre", "reach"), bounds, strict=True))
+    actions = policy.actions
+    if isinstance(actions, BoxActions):
+        bounds = (part.astype(np.float32) for part in actions.bounds())
+        arrays |= dict(zip(("low", "high", "centre", "reach"), bounds, strict=True))
+        ending = _WITHIN_BOUNDS + (_AS_IT_IS if actions.dtype.kind == "f" else _ROUNDED)
+    else:
+        arrays, ending = arrays | {"choices": actions.counts, "first_choice": actions.starts}, _BEST_CHOICE
 
     calls, widths, x, y = [], [len(policy.plus)], "a", "b"
     for at, stage in enumerate(policy.stages):
@@ -64,14 +81,14 @@ def render(policy: Blueprint, name: str, env_name: str) -> bytes:
     is_int8 = any(isinstance(stage, Dense) and stage.row_scales is not None for stage in policy.stages)
     template = (resources.files(__package__) / "policy.h.template").read_text(encoding="ascii")
     return (
-        Template(template)
+        Template(template.replace("${ending}", ending))
         .substitute(
             name=name,
             NAME=name.upper(),
             environment=re.sub(r"[^A-Za-z0-9_.:-]+", "_", env_name) or "an unnamed environment",
             format=state.FORMAT_VERSION,
             observations=len(counts),
-            actions=policy.actions.width,
+            actions=actions.width,
             layout="\n".join(layout),
             arrays="\n".join(_array(f"{name}_{key}", values) for key, values in arrays.items()),
             weight_type="signed char" if is_int8 else "float",
@@ -81,7 +98,7 @@ def render(policy: Blueprint, name: str, env_name: str) -> bytes:
             clip=_number(policy.clip),
             calls="\n  ".join(calls),
             result=x,
-            rounds=int(policy.actions.dtype.kind != "f"),
+            outputs=actions.outputs,
         )
         .encode("ascii")
     )

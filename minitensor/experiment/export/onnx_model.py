@@ -9,6 +9,7 @@ import numpy as np
 from minitensor import state
 from minitensor.backends.dtypes import Array
 from minitensor.checks import needs_extra
+from minitensor.envs.actions import Actions, ChoiceActions
 from minitensor.envs.spaces import Leaf
 from minitensor.experiment.export.blueprint import Blueprint, Dense, Norm
 
@@ -54,6 +55,15 @@ def _encoded(add: _Graph, name: str, leaf: Leaf) -> str:
     return add("Cast", add("Equal", add("Gather", flat, elements, axis=1), values), to=add.code(np.float32))
 
 
+def _decoded(add: _Graph, x: str, actions: Actions) -> str:
+    if isinstance(actions, ChoiceActions):
+        scores = add("Add", add("Reshape", x, np.array([0, actions.width, actions.most])), actions.handicaps)
+        return add("Add", add("ArgMax", scores, axis=2, keepdims=0), actions.starts)
+    low, high, centre, reach = (np.ravel(part).astype(np.float32) for part in actions.bounds())
+    x = add("Min", add("Max", add("Add", add("Mul", x, reach), centre), low), high)
+    return x if actions.dtype.kind == "f" else add("Cast", add("Round", x), to=add.code(np.int64))
+
+
 def render(policy: Blueprint, name: str, env_name: str) -> bytes:
     add = _Graph(onnx := needs_extra("onnx", "onnx", "exporting to ONNX"))
     vector = add("Concat", *(_encoded(add, *field) for field in policy.fields.items()), axis=1)
@@ -76,12 +86,8 @@ def render(policy: Blueprint, name: str, env_name: str) -> bytes:
         else:
             x = add(stage.capitalize(), x)
 
-    actions = policy.actions
-    low, high, centre, reach = (np.ravel(part).astype(np.float32) for part in actions.bounds())
-    x = add("Min", add("Max", add("Add", add("Mul", x, reach), centre), low), high)
-    whole = actions.dtype.kind != "f"
-    x = add("Cast", add("Round", x), to=add.code(np.int64)) if whole else x
-    add("Reshape", x, np.array([-1, *actions.shape]), name="action")
+    actions, whole = policy.actions, policy.actions.dtype.kind != "f"
+    add("Reshape", _decoded(add, x, actions), np.array([-1, *actions.shape]), name="action")
 
     inputs = [
         add.port(field, np.int64 if leaf.categories else np.float32, leaf.shape)

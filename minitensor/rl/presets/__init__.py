@@ -1,7 +1,13 @@
-"""Named sets of settings. In a preset's TOML file, each table applies to the ids that its name matches."""
+"""Named sets of settings.
+
+In a preset's TOML file, ["PATTERN".AGENTS] applies to the ids that match the pattern, for one agent by its
+name, or for the family `off_policy` or `on_policy`. Later tables win. A preset that is made for one
+agent names it in `algo`.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from importlib import resources
 from typing import Any
@@ -10,14 +16,22 @@ from minitensor.checks import unknown
 from minitensor.experiment.settings import parse_toml
 
 
-def load_preset(name: str, env_id: str) -> dict[str, Any]:
+def _read(name: str) -> dict[str, Any]:
     files = {
         file.name[:-5]: file for file in resources.files(__name__).iterdir() if file.name.endswith(".toml")
     }
     if name not in files:
         raise unknown("preset", name, sorted(files))
+    return parse_toml(files[name].read_text(encoding="utf-8"))
+
+
+def algo_of_preset(name: str) -> str | None:
+    return _read(name).get("algo")
+
+
+def load_preset(name: str, env_id: str, agents: Sequence[str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for pattern, table in parse_toml(files[name].read_text(encoding="utf-8")).items():
-        if fnmatchcase(env_id, pattern):
-            settings |= table
+    for pattern, tables in _read(name).items():
+        for agent in agents if pattern != "algo" and fnmatchcase(env_id, pattern) else ():
+            settings |= tables.get(agent, {})
     return settings

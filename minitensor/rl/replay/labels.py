@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from minitensor import state
 from minitensor.backends.dtypes import Array
-from minitensor.envs.outcome import success_in
-from minitensor.rl.replay.batch import Columns
+from minitensor.envs.steps import NOT_SAID, Columns, Steps
 from minitensor.rl.replay.goal_functions import GoalFunction, RowFunction, reads_arguments
 from minitensor.rl.replay.infos import InfoLog
 
@@ -46,21 +43,26 @@ class Labeller:
         layout, following = self._columns.observations, rows[:, self._columns.next_state]
         return following[:, layout.achieved], following[:, layout.desired]
 
-    def note(self, slot: int, row: Array, info: Mapping[str, Any]) -> None:
-        """Learn from a step as it is stored."""
-        self._infos.set(slot, info)
-        self._ended_anyway[slot] = False
-        reward = float(row[self._columns.reward])
-        if self._checks_left:
-            self._check_reward(slot, row, reward)
-        if not row[self._columns.terminated]:
-            self._best_continuing_reward = max(self._best_continuing_reward, reward)
-            return
-        (achieved, desired), slots = self._goals(row[None]), np.array([slot])
+    def note(self, slots: Array, steps: Steps) -> None:
+        """Learn from steps as they are stored."""
+        columns, rows = self._columns, np.asarray(steps.rows)
+        for slot, info in zip(slots.tolist(), steps.infos or (), strict=False):
+            self._infos.set(slot, info)
+        self._ended_anyway[slots] = False
+        rewards, went_on = rows[:, columns.reward], rows[:, columns.terminated] == 0
+        for at in range(min(self._checks_left, len(rows))):
+            if self._checks_left:
+                self._check_reward(slots[at], rows[at], float(rewards[at]))
+        self._best_continuing_reward = float(rewards[went_on].max(initial=self._best_continuing_reward))
+        for at in np.flatnonzero(~went_on).tolist():
+            self._note_ending(slots[at : at + 1], rows[at])
+
+    def _note_ending(self, slot: Array, row: Array) -> None:
+        (achieved, desired), reward = self._goals(row[None]), float(row[self._columns.reward])
         if self._terminated is not None:
-            by_goal = self._terminated.row_by_row(achieved, desired, slots)[0]
-        elif (by_goal := success_in(info)) is None:
-            by_goal = reward >= np.float32(self._reward.row_by_row(achieved, achieved, slots)[0])
+            by_goal = self._terminated.row_by_row(achieved, desired, slot)[0]
+        elif (by_goal := row[self._columns.success]) == NOT_SAID:
+            by_goal = reward >= np.float32(self._reward.row_by_row(achieved, achieved, slot)[0])
         self._ended_anyway[slot] = not by_goal
         if by_goal:
             self._best_final_success = max(self._best_final_success, reward)

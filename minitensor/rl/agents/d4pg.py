@@ -1,0 +1,46 @@
+"""Distributional DDPG, with n-step returns and prioritised replay (Barth-Maron et al., 2018)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from minitensor.experiment.settings import setting
+from minitensor.functions import concat
+from minitensor.nn.layer import Layer
+from minitensor.rl.agents.agent import Network
+from minitensor.rl.agents.ddpg import DDPG, DDPGSettings
+from minitensor.rl.agents.off_policy import Transitions
+from minitensor.rl.agents.quantiles import quantile_loss
+from minitensor.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class D4PGSettings(DDPGSettings):
+    quantiles: int = setting(16, "how many quantiles stand for the return's distribution", 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.critic_embedding:
+            raise ValueError("critic_embedding makes a critic with one value, and D4PG's needs quantiles")
+
+
+class D4PG(DDPG):
+    """DDPG whose critic gives quantiles of the return. The actor climbs their mean.
+
+    The paper's many actors are the run's `envs`, `policy_lag` and `workers`.
+    """
+
+    settings_type = D4PGSettings
+    settings: D4PGSettings
+    replay_defaults: ClassVar[Mapping[str, Any]] = {"n_step": 3, "prioritized": True}
+
+    def _make_critic(self, critic: Network | None, inputs: int) -> Layer:
+        return self._network("critic", critic, inputs, self.settings.quantiles)
+
+    def _critic_gradient(self, batch: Transitions, target: Tensor) -> tuple[Tensor, Tensor]:
+        predicted = self.critic(concat([batch.inputs, batch.action], axis=1))  # (batch, quantiles)
+        loss, d_predicted, losses = quantile_loss(predicted, target, batch.weight)
+        self.critic.compute_gradient(d_predicted)
+        return loss, losses

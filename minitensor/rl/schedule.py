@@ -1,0 +1,71 @@
+"""A run's own settings, and when its agent learns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from minitensor.experiment.settings import Settings, setting
+from minitensor.rl.agents.off_policy import OffPolicyAgent
+from minitensor.rl.agents.on_policy import OnPolicyAgent
+
+
+@dataclass(frozen=True)
+class LoopSettings(Settings):
+    steps: int = setting(100_000, "environment steps to train for", 1)
+    seed: int = setting(0, "decides the weights, the exploration, the sampling and the episodes", 0)
+    envs: int = setting(1, "copies of the environment, which take their steps together", 1)
+    log_every: int = setting(1000, "steps between rows of metrics", 1)
+    eval_every: int = setting(10_000, "steps between evaluations; 0 evaluates only at the end", 0)
+    eval_episodes: int = setting(10, "episodes in an evaluation; 0 turns evaluation off", 0)
+    checkpoint_every: int = setting(100_000, "steps between checkpoints; 0 saves only on stopping", 0)
+    tensorboard: bool = setting(False, "also log the metrics for TensorBoard")
+    worker_timeout: float = setting(
+        120.0, "seconds that a worker may take to start, or for a step", "(0, inf)"
+    )
+
+
+@dataclass(frozen=True)
+class PaceSettings(Settings):
+    update_every: int = setting(50, "steps between rounds of updates", 1)
+    updates_per_step: float = setting(
+        1.0, "updates for each step, once the random steps are over", "[0, inf)"
+    )
+    policy_lag: bool = setting(False, "collect the next round of steps while learning from this one")
+
+
+class Schedule(Protocol):
+    every: int  # steps between the times that it may learn
+    random_steps: int
+    lagged: bool
+    when: str  # the settings that decide the first update
+
+    def learn(self, step: int) -> dict[str, float]:
+        """At a multiple of `every`: do the updates that are due, and return their metrics."""
+
+
+class ReplaySchedule:
+    when = "random_steps, update_every"
+
+    def __init__(self, agent: OffPolicyAgent, pace: PaceSettings) -> None:
+        self._agent, self._updates_per_step = agent, pace.updates_per_step
+        self.every, self.random_steps, self.lagged = (
+            pace.update_every,
+            agent.settings.random_steps,
+            pace.policy_lag,
+        )
+
+    def learn(self, step: int) -> dict[str, float]:
+        idle = max(self.random_steps - 1, 0) // self.every * self.every  # the rounds before the first one
+        due = int((step - idle) * self._updates_per_step + 1e-9) - self._agent.updates
+        return self._agent.update(due) if due > 0 else {}
+
+
+class RolloutSchedule:
+    when, random_steps, lagged = "rollout", 0, False
+
+    def __init__(self, agent: OnPolicyAgent) -> None:
+        self._agent, self.every = agent, agent.settings.rollout
+
+    def learn(self, step: int) -> dict[str, float]:
+        return self._agent.update()

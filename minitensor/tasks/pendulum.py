@@ -1,0 +1,43 @@
+"""Swing a pendulum up with a weak motor, as in Gymnasium's Pendulum-v1."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from minitensor.checks import real_number
+from minitensor.functions import cos, sin, stack
+from minitensor.random import rand
+from minitensor.tasks.copies import State
+from minitensor.tasks.tensor_env import TensorEnv
+from minitensor.tensor import Tensor
+
+FASTEST, STRONGEST, SECONDS = 8.0, 2.0, 0.05
+
+
+class Pendulum(TensorEnv):
+    """A rod of 1 kg and 1 m. Its angle is 0 when upright; it sees the cosine, the sine and the spin."""
+
+    max_episode_steps = 200
+
+    def __init__(self, g: float = 10.0) -> None:
+        self.g, reach = real_number("g", g), np.array([1, 1, FASTEST], np.float32)
+        self.observation_space, self.action_space = Box(-reach, reach), Box(-STRONGEST, STRONGEST, (1,))
+
+    def start(self, count: int) -> State:
+        angle, spin = 2 * rand(2, count) - 1
+        return math.pi * angle, spin
+
+    def advance(self, state: State, action: Tensor) -> tuple[State, Any, Any]:
+        (angle, spin), torque = state, action[:, 0].clip(-STRONGEST, STRONGEST)
+        reward = -0.001 * torque * torque - 0.1 * spin * spin - angle * angle
+        spin = (spin + 1.5 * self.g * SECONDS * sin(angle) + 3 * SECONDS * torque).clip(-FASTEST, FASTEST)
+        angle = (angle + SECONDS * spin + math.pi) % math.tau - math.pi
+        return (angle, spin), reward, False
+
+    def observe(self, state: State) -> Tensor:
+        angle, spin = state
+        return stack([cos(angle), sin(angle), spin], axis=1)

@@ -1,0 +1,88 @@
+"""TensorEnv: an environment's rules in Tensor code, and the ordinary Gymnasium environment that they make."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from minitensor.backends import selection
+from minitensor.capture import Captured
+from minitensor.tasks.copies import Outcome, State, TensorCopies
+from minitensor.tensor import Tensor
+
+
+def _first_row(space: Any, observation: Any) -> Any:
+    if isinstance(space, gymnasium.spaces.Dict):
+        return {key: _first_row(part, observation[key]) for key, part in space.items()}
+    if isinstance(space, gymnasium.spaces.Tuple):
+        return tuple(map(_first_row, space, observation))
+    return observation.numpy()[0].astype(space.dtype)
+
+
+class TensorEnv(gymnasium.Env[Any, Any]):
+    """Subclass it, set the two spaces, and write `start`, `advance` and `observe` for a batch of copies.
+
+    They are recorded, so they keep nothing in `self`, branch with `where`, and draw with `rand` and its kin.
+    Constants are numbers or NumPy arrays, which suit every backend.
+    """
+
+    max_episode_steps: int | None = None
+    _lone: TensorCopies | None = None
+
+    def start(self, count: int) -> State:
+        """The state of `count` new episodes: a tuple of tensors, each (count, ...)."""
+        raise NotImplementedError(f"{type(self).__name__} must define start(count)")
+
+    def advance(self, state: State, action: Tensor) -> tuple[State, Any, Any]:
+        """The next state, and the reward and whether the episode terminates, each (count,) or one number."""
+        raise NotImplementedError(f"{type(self).__name__} must define advance(state, action)")
+
+    def observe(self, state: State) -> Any:
+        """A tensor (count, ...) in the observation space, or a dict of them."""
+        raise NotImplementedError(f"{type(self).__name__} must define observe(state)")
+
+    def success(self, state: State) -> Tensor | None:
+        """Optionally, whether each copy has succeeded, (count,)."""
+        return None
+
+    # Gymnasium's interface is one copy, on the host.
+
+    def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
+        super().reset(seed=seed)
+        if self._lone is None:
+            self._backend = selection.current() if selection.current().is_host else selection.named("cpu")
+            with selection.using(self._backend):
+                self._lone = TensorCopies(self, 1, seed=0)
+            self._recorded = Captured(self._begin, self._backend), Captured(self._go_on, self._backend)
+        self._lone._stream[...] = np.array([self.np_random.integers(2**63), 0])
+        return _first_row(self.observation_space, self._recorded[0](self._lone)), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        if self._lone is None:
+            raise gymnasium.error.ResetNeeded("call reset() before step()")
+        space, given = self.action_space, np.asarray(action)
+        is_box = isinstance(space, gymnasium.spaces.Box)
+        if given.shape != space.shape or not (is_box or space.contains(given)):
+            raise ValueError(f"the action {action!r} is not in the space {space}")
+        actions = given.astype(np.float32 if np.dtype(space.dtype).kind == "f" else np.int64)[None]
+        observation, reward, terminated, truncated, success = self._recorded[1](self._lone, actions)  # type: ignore[arg-type]
+        info = {} if success is None else {"is_success": success.item()}
+        return (
+            _first_row(self.observation_space, observation),
+            reward.item(),
+            terminated.item(),
+            truncated.item(),
+            info,
+        )
+
+    @staticmethod
+    def _begin(lone: TensorCopies) -> Any:
+        lone.reset()
+        return lone.observe()
+
+    @staticmethod
+    def _go_on(lone: TensorCopies, action: Tensor) -> Outcome:
+        return lone.step(action, resets=False)

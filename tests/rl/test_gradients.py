@@ -1,0 +1,276 @@
+"""Each agent's whole loss, written again from its paper in NumPy, against finite differences."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import minitensor as mt
+from minitensor import rl
+from minitensor.gradcheck import finite_differences
+from minitensor.nn.distributions import SquashedSample
+from minitensor.rl.agents.advantages import advantages
+from minitensor.rl.agents.off_policy import Transitions
+from minitensor.rl.agents.on_policy import Rollout
+from minitensor.rl.agents.trpo import conjugate_gradients
+from minitensor.tensor import COPY_FLOATS_AS
+from tests.plain_spaces import Box, Discrete, MultiDiscrete
+
+STATES, BOX, ROWS = Box(-9, 9, 3), Box(-1, 1, 2), 6
+ACTION_SPACES = pytest.mark.parametrize("actions", [BOX, Discrete(3), MultiDiscrete([2, 3])], ids=type)
+
+
+def precise(kind, actions, **settings):
+    """An agent in float64, with weights well away from their start."""
+    if "rollout" not in kind.settings_type.names():
+        settings |= {"replay": rl.Replay(STATES, actions, capacity=1), "batches_per_draw": 1}
+    agent = kind(STATES, actions, hidden=[4, 3], **{"activation": "tanh"} | settings)
+    agent = copy.deepcopy(agent, {COPY_FLOATS_AS: np.dtype("float64")})
+    for part in vars(agent).values():
+        for parameter in part.parameters() if isinstance(part, mt.Layer) else ():
+            parameter[...] = 0.7 * mt.randn(parameter.shape)
+    return agent
+
+
+def draw(*shape):
+    return mt.randn(*shape, dtype="float64")
+
+
+def transitions(agent):
+    action = agent._actions.at_random(ROWS).astype("float64")
+    return Transitions(
+        draw(ROWS, 3), action, draw(ROWS, 1), draw(ROWS, 3), abs(draw(ROWS, 1)), abs(draw(ROWS, 1))
+    )
+
+
+def of(network, *inputs):
+    return network.predict(mt.Tensor(np.hstack(inputs), "float64")).numpy()
+
+
+def check(network, backward, loss, others=()):
+    """Every evaluation starts from the same seed, and so meets the same noise."""
+
+    def seeded(function=loss):
+        mt.seed(1)
+        return function()
+
+    for part in (network, *others):
+        part.zero_grad()
+    assert seeded(backward).item() == pytest.approx(seeded())
+    assert not any(parameter.grad.any() for other in others for parameter in other.parameters())
+    for parameter in network.parameters():
+        np.testing.assert_allclose(parameter.grad, finite_differences(seeded, parameter), atol=1e-6)
+
+
+def pinball(predicted, target, weight):
+    gap = target[:, None, :] - predicted[:, :, None]
+    tau = ((np.arange(predicted.shape[1]) + 0.5) / predicted.shape[1])[:, None]
+    huber = np.where(abs(gap) < 1, gap**2 / 2, abs(gap) - 0.5)
+    return (weight.numpy()[:, 0] * (abs(tau - (gap < 0)) * huber).mean(axis=2).sum(axis=1)).mean()
+
+
+def twin_loss(critic, batch, target):
+    errors = (of(q, batch.inputs, batch.action) - target for q in (critic.first, critic.second))
+    return sum((batch.weight.numpy() * error**2).mean() for error in errors)
+
+
+def test_td3(mode):
+    agent = precise(
+        rl.TD3, BOX, clip_targets=False, scale_rewards=False, action_penalty=0.3, target_noise=0.6
+    )
+    batch = transitions(agent)
+
+    def critic_loss():
+        noise = np.clip(0.6 * draw(ROWS, 2).numpy(), -0.5, 0.5)
+        action = np.clip(np.tanh(of(agent.target_actor, batch.next_inputs)) + noise, -1, 1)
+        values = [
+            of(q, batch.next_inputs, action) for q in (agent.target_critic.first, agent.target_critic.second)
+        ]
+        return twin_loss(
+            agent.critic, batch, batch.reward.numpy() + batch.discount.numpy() * np.minimum(*values)
+        )
+
+    def actor_loss():
+        action = np.tanh(of(agent.actor, batch.inputs))
+        return 0.3 * (action**2).mean() - of(agent.critic.first, batch.inputs, action).mean()
+
+    check(
+        agent.critic, mode(lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0]), critic_loss
+    )
+    check(agent.actor, mode(lambda: agent._actor_gradient(batch.inputs)), actor_loss, [agent.critic])
+
+
+def test_d4pg(mode):
+    agent = precise(rl.D4PG, BOX, clip_targets=False, scale_rewards=False, action_penalty=0.0, quantiles=4)
+    batch = transitions(agent)
+    following = of(agent.target_critic, batch.next_inputs, np.tanh(of(agent.target_actor, batch.next_inputs)))
+    target = batch.reward.numpy() + batch.discount.numpy() * following
+    check(
+        agent.critic,
+        mode(lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0]),
+        lambda: pinball(of(agent.critic, batch.inputs, batch.action), target, batch.weight),
+    )
+    check(
+        agent.actor,
+        mode(lambda: agent._actor_gradient(batch.inputs)),
+        lambda: -of(agent.critic, batch.inputs, np.tanh(of(agent.actor, batch.inputs))).mean(),
+        [agent.critic],
+    )
+
+
+def test_sac(mode):
+    agent, alpha = precise(rl.SAC, BOX), mt.Tensor(0.4, "float64")
+    agent.actor[-1].bias[3] = 30  # so that this log deviation is clipped
+    batch = transitions(agent)
+
+    def soft_value(critic, inputs):
+        mean, log_std = np.hsplit(of(agent.actor, inputs), 2)
+        std = np.exp(np.minimum(log_std, 2))
+        u = mean + std * draw(ROWS, 2).numpy()
+        density = np.exp(-0.5 * ((u - mean) / std) ** 2) / (std * np.sqrt(2 * np.pi)) * np.cosh(u) ** 2
+        values = [of(q, inputs, np.tanh(u)) for q in (critic.first, critic.second)]
+        return np.minimum(*values) - 0.4 * np.log(density).sum(axis=1, keepdims=True)
+
+    def critic_loss():
+        following = soft_value(agent.target_critic, batch.next_inputs)
+        return twin_loss(agent.critic, batch, batch.reward.numpy() + batch.discount.numpy() * following)
+
+    check(agent.critic, mode(lambda: agent._critic_gradient(batch, alpha)[0]), critic_loss, [agent.actor])
+    check(
+        agent.actor,
+        mode(lambda: agent._actor_gradient(batch.inputs, alpha)[0]),
+        lambda: -soft_value(agent.critic, batch.inputs).mean(),
+        [agent.critic],
+    )
+
+
+@pytest.mark.parametrize("target", [-3.0, 3.0])
+def test_the_temperatures_gradient(target):
+    agent = precise(rl.SAC, BOX, target_entropy=target)
+    before, entropy = agent.log_temperature.item(), agent._learn(transitions(agent))[3].item()
+    assert agent.state_dict()["temperature_optimizer.0.exp_avg"] == pytest.approx(
+        0.1 * (entropy - 2 * target)
+    )
+    assert (agent.log_temperature.item() > before) == (target > 0)
+
+
+def test_a_saturated_tanh(backend, mode):
+    def both(output):
+        drawn = SquashedSample(output, mt.zeros((1, 1)))
+        return drawn.log_prob, drawn.gradient(mt.ones((1, 1)), mt.ones((1, 1)))
+
+    log_prob, gradient = mode(both)(mt.Tensor([[20.0, 0.0]]))
+    assert (log_prob.item(), *gradient[0].tolist()) == pytest.approx((37.69, 2, -1), abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "options", ["", "double", "dueling", "noisy", "distributional", "double dueling noisy distributional"]
+)
+def test_dqn(mode, options):
+    flags = {name: name in options for name in ("double", "dueling", "noisy", "distributional")}
+    agent = precise(rl.DQN, Discrete(3), quantiles=4, **flags)
+    batch, rows = transitions(agent), np.arange(ROWS)
+    noiseless = agent.critic.copy()
+    for name, parameter in noiseless.named_parameters():
+        parameter *= "spread" not in name
+    online_ranks = of(noiseless, batch.next_inputs).reshape(ROWS, -1, 3)
+
+    def loss():
+        following = of(agent.target_critic, batch.next_inputs).reshape(ROWS, -1, 3)
+        best = (online_ranks if flags["double"] else following).mean(axis=1).argmax(axis=1)
+        target = batch.reward.numpy() + batch.discount.numpy() * following[rows, :, best]
+        values = of(agent.critic, batch.inputs).reshape(ROWS, -1, 3)
+        return pinball(values[rows, :, batch.action.numpy()[:, 0].astype(int)], target, batch.weight)
+
+    check(agent.critic, mode(lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0]), loss)
+
+
+def densities(agent, inputs):
+    """A Gaussian's means and deviations, or each element's probabilities."""
+    output = of(agent.actor, inputs)
+    if agent._actions.space == "Box":
+        return output[:, :2], np.exp(output[:, 2:])
+    scores = output.reshape(ROWS, agent._actions.width, -1)
+    weights = [np.exp(scores[:, at, :count]) for at, count in enumerate(agent._actions.counts)]
+    return [weight / weight.sum(axis=1, keepdims=True) for weight in weights]
+
+
+def log_prob_and_entropy(agent, inputs, action):
+    parts, action = densities(agent, inputs), action.numpy()
+    if agent._actions.space == "Box":
+        mean, std = parts
+        log_prob = -0.5 * ((action - mean) / std) ** 2 - np.log(std * np.sqrt(2 * np.pi))
+        return log_prob.sum(axis=1), np.log(std * np.sqrt(2 * np.pi * np.e)).sum(axis=1)
+    chosen = [p[np.arange(ROWS), action[:, at].astype(int)] for at, p in enumerate(parts)]
+    return np.log(chosen).sum(axis=0), -sum((p * np.log(p)).sum(axis=1) for p in parts)
+
+
+@ACTION_SPACES
+@pytest.mark.parametrize("kind", [rl.REINFORCE, rl.A2C, rl.PPO, rl.TRPO])
+def test_the_on_policy_agents(mode, kind, actions):
+    agent = precise(kind, actions, entropy_bonus=0.3, rollout=ROWS)
+    inputs, action = transitions(agent)[:2]
+    old = log_prob_and_entropy(agent, inputs, action)[0] + [0.5, -0.5, 0.5, -0.5, 0.1, -0.1]
+    advantage = np.array([1, 2, -1, -2, 3, -3.0])  # with those ratios, every branch of PPO's clip
+    batch = Rollout(
+        inputs, action, *(mt.Tensor(x[:, None], "float64") for x in (old, advantage)), draw(ROWS, 1)
+    )
+
+    def actor_loss():
+        log_prob, entropy = log_prob_and_entropy(agent, inputs, action)
+        ratio = np.exp(log_prob - old)
+        clipped = np.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
+        objective = {rl.PPO: clipped, rl.TRPO: ratio * advantage}.get(kind, log_prob * advantage)
+        return -objective.mean() - 0.3 * entropy.mean()
+
+    check(agent.actor, mode(lambda: agent._actor_gradient(batch) or agent._metrics[1]), actor_loss)
+    check(
+        agent.critic,
+        mode(lambda: agent._critic_gradient(batch) or agent._metrics[0]),
+        lambda: ((of(agent.critic, inputs) - batch.target.numpy()) ** 2).mean(),
+    )
+
+
+@ACTION_SPACES
+@pytest.mark.parametrize("options", [{}, {"activation": "relu", "layer_norm": True}])
+def test_fisher_vector_products_are_the_hessian_of_the_kl(mode, actions, options):
+    agent = precise(rl.TRPO, actions, damping=0.0, rollout=ROWS, **options)
+    inputs, start = draw(ROWS, 3), mt.concat([p.reshape(-1) for p in agent.actor.parameters()])
+    old, old_policy, vector = (
+        densities(agent, inputs),
+        agent._distribution(agent.actor(inputs)),
+        draw(start.size),
+    )
+
+    def kl(move):
+        agent._place(start + move)
+        new = densities(agent, inputs)
+        if actions is not BOX:
+            return sum((p * np.log(p / q)).sum() for p, q in zip(old, new, strict=True)) / ROWS
+        spread = (old[1] ** 2 + (old[0] - new[0]) ** 2) / (2 * new[1] ** 2)
+        return (np.log(new[1] / old[1]) + spread - 0.5).sum() / ROWS
+
+    product = mode(lambda: agent._fisher_product(inputs, agent._distribution(agent.actor(inputs)), vector))()
+    for other in 1e-5 * draw(5, start.size):
+        step = 1e-5 * vector
+        mixed = (kl(other + step) - kl(other - step) - kl(step - other) + kl(-other - step)) / 4e-10
+        assert (1e5 * other * product).sum().item() == pytest.approx(mixed, rel=1e-3, abs=1e-4)
+    expected, policy = kl(0.1 * vector), agent._distribution(agent.actor(inputs))
+    assert policy.divergence_from(old_policy).mean().item() == pytest.approx(expected)
+
+
+def test_conjugate_gradients_solve_a_system():
+    root, b = draw(5, 5), draw(5)
+    matrix = root @ root.T + np.eye(5)
+    np.testing.assert_allclose(
+        conjugate_gradients(matrix.__matmul__, b, 8), np.linalg.solve(matrix, b), atol=1e-8
+    )
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7, 64, 65])
+def test_advantages_equal_the_plain_recursion(mode, steps):
+    errors, goes_on = draw(steps, 1), mt.rand(steps - 1, 1) < 0.9
+    expected = errors.numpy()
+    for t in reversed(range(steps - 1)):
+        expected[t] += 0.8 * goes_on[t].item() * expected[t + 1]
+    np.testing.assert_allclose(mode(lambda: advantages(errors, goes_on, 0.8, steps))(), expected, atol=1e-12)
