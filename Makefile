@@ -20,6 +20,8 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/cpu.py
 	$(BIN)/python benchmarks/large.py
 	$(BIN)/python benchmarks/contention.py
+	$(BIN)/python benchmarks/algorithms.py
+	$(BIN)/python benchmarks/scores.py
 	$(BIN)/python benchmarks/fetch_reach.py
 	$(BIN)/python benchmarks/fetch_steps.py
 	$(BIN)/python benchmarks/fetch_tasks.py

@@ -11,7 +11,7 @@ _AS_RMSPROP = {"betas": (0.0, 0.99), "eps": 1e-5}  # Adam without momentum
 
 
 @dataclass(frozen=True)
-@defaults(rollout=64, normalize_advantages=False)
+@defaults(rollout=64)
 class A2CSettings(OnPolicySettings):
     actor_lr: float = setting(7e-4, "Adam's learning rate for the actor", "[0, inf)")
 

@@ -35,7 +35,7 @@ _LEAST_RETURN_STD = 1e-6
 
 
 @dataclass(frozen=True)
-@defaults(hidden=(64, 64), activation="tanh", min_std=0.01)
+@defaults(hidden=(64, 64), min_std=0.01)
 class OnPolicySettings(AgentSettings):
     rollout: int = setting(2048, "steps for each update, over all the copies of the environment", 1)
     gae_lambda: float = setting(
@@ -53,7 +53,7 @@ class OnPolicySettings(AgentSettings):
 @dataclass(frozen=True)
 class MinibatchSettings(OnPolicySettings):
     epochs: int = setting(10, "passes over each rollout, in shuffled batches", 1)
-    batch_size: int = setting(128, "the most steps in such a batch", 1)
+    batch_size: int = setting(128, "steps in one gradient step", 1)
 
 
 class Rollout(NamedTuple):
@@ -134,7 +134,7 @@ class OnPolicyAgent(Agent):
         self._act_with(self.actor)
 
     def _mlp(self, inputs: int, outputs: int) -> MLP:
-        """With weights of variance 1 / inputs, which keep a tanh's input near 1."""
+        """With weights of variance 1 / inputs, so that the signal fades less from layer to layer."""
         network = super()._mlp(inputs, outputs)
         for layer in network:
             if isinstance(layer, Linear):

@@ -1,8 +1,8 @@
 """Named sets of settings.
 
-In a preset's TOML file, ["PATTERN".AGENTS] applies to the ids that match the pattern, for one agent by its
-name, or for the family `off_policy` or `on_policy`. Later tables win. A preset that is made for one
-agent names it in `algo`.
+In a preset's TOML file, ["PATTERNS".AGENTS] applies to the ids that match any of the patterns, for one
+agent by its name, or for the family `off_policy` or `on_policy`. Later tables win. A preset that is made
+for one agent names it in `algo`.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ def algo_of_preset(name: str) -> str | None:
 def load_preset(name: str, env_id: str, agents: Sequence[str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for pattern, tables in _read(name).items():
-        for agent in agents if pattern != "algo" and fnmatchcase(env_id, pattern) else ():
+        matches = pattern != "algo" and any(fnmatchcase(env_id, one) for one in pattern.split())
+        for agent in agents if matches else ():
             settings |= tables.get(agent, {})
     return settings
