@@ -29,13 +29,7 @@ PUBLISHED = {
     "LunarLanderContinuous-v3": {"sac": (260, 500), "td3": (207, 300)},
     "HalfCheetah-v5": {"ppo": (5819, 1000), "sac": (9535, 1000)},
 }
-UNPUBLISHED = {
-    "CartPole-v1": ["reinforce", "rainbow"],
-    "Acrobot-v1": ["reinforce", "rainbow"],
-    "Pendulum-v1": ["reinforce", "ddpg", "d4pg"],
-    "LunarLander-v3": ["reinforce", "rainbow"],
-    "LunarLanderContinuous-v3": ["d4pg"],
-}
+UNPUBLISHED = {"CartPole-v1": ["reinforce", "rainbow"], "Pendulum-v1": ["reinforce", "ddpg", "d4pg"]}
 
 
 def run(env: str, algo: str, seed: int, scratch: str) -> tuple[float, int, float]:

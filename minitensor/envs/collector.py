@@ -87,7 +87,7 @@ class Collector:
         arrived = {at for at in replayed if self._states[at].tolist() == places[at].latest}
         self._needs_reset = set(range(len(places))) - arrived
 
-    def tick(self, choose: Choose, rows: Array) -> list[Mapping[str, Any]]:
+    def tick(self, choose: Choose, rows: Array) -> Sequence[Mapping[str, Any]]:
         """One step of every copy, written into rows (share, width). Returns the steps' infos."""
         self._prepare()
         columns, share, began = self._columns, self._share, time.perf_counter()
@@ -95,7 +95,8 @@ class Collector:
         actions = columns.actions.decode_each(chosen)
         self.inference_seconds += time.perf_counter() - began
 
-        following, scalars, infos = [], list[tuple[float, ...]](), list[Mapping[str, Any]]()
+        following, infos = [], []
+        scalars: list[tuple[float, ...]] = []
         for at, step in enumerate(self._copies.step(actions)):
             if step is None:
                 following.append(self._copies.observations[at])

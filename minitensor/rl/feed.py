@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -88,26 +87,23 @@ class Feed:
             places = copy.deepcopy(self._places)
             _advance(places, self._current, self._columns)
         most = self._rounds.most_ticks
-        with self._keeping_failure():
+        try:
             self._rounds.start(
                 places, most if self._lagged else min(math.ceil(steps / len(self._places)), most)
             )
             self._under_way = self._in_place = True
-
-    @contextlib.contextmanager
-    def _keeping_failure(self) -> Iterator[None]:
-        try:
-            yield
         except Exception as failure:
             self._failure = failure
 
     def _finish(self) -> None:
         if self._under_way:
             self._under_way = False
-            with self._keeping_failure():
+            try:
                 self._ahead, simulation, inference = self._rounds.finish()
                 self.seconds["simulation"] += simulation
                 self.seconds["inference"] += inference
+            except Exception as failure:
+                self._failure = failure
 
     def recent_scores(self) -> tuple[float | None, float | None]:
         """The mean return and the success rate of the episodes that have ended since the last call."""

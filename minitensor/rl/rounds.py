@@ -67,7 +67,8 @@ class LocalRounds:
     def start(self, places: Sequence[Place] | None, ticks: int) -> None:
         if self._failure:
             raise self._failure
-        began, columns, infos = time.perf_counter(), self._agent._columns, list[Mapping[str, Any]]()
+        began, columns = time.perf_counter(), self._agent._columns
+        infos: list[Mapping[str, Any]] = []
         if places is not None:
             self._collector = Collector(
                 self._copies, self._share, places, columns, self._seed_of, self._on_tick
