@@ -145,6 +145,10 @@ class Tensor:
         return self._view.buffer.backend.native_array(self._view).__dlpack_device__()
 
     def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"a tensor of shape {self.shape} is not one value: use any() or all(), or branch with where()"
+            )
         return bool(self.item())
 
     def __int__(self) -> int:

@@ -24,7 +24,7 @@ def evaluate(
     if first_seed + episodes > FIRST_TRAINING_SEED:
         raise ValueError(f"evaluation seeds must stay below {FIRST_TRAINING_SEED}, where training's begin")
     # Only a backstop, since a vector environment's spec may not have the limit that its copies use.
-    limit = max((env.spec and env.spec.max_episode_steps) or 0, LONGEST_UNLIMITED_EPISODE)
+    limit = max(make.time_limit(env), LONGEST_UNLIMITED_EPISODE)
     copies, layout = as_copies(env), Observations.of(make.spaces(env)[0])
     count = len(copies.observations)
 

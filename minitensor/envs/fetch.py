@@ -20,6 +20,7 @@ from minitensor.envs.make import AnyEnv
 
 _METRES_PER_ACTION = 0.05
 _DOWNWARDS = np.array([1.0, 0.0, 1.0, 0.0])  # added to the gripper's quaternion, which MuJoCo normalises
+_FIELDS = "qpos", "qvel", "ctrl", "xpos", "xquat", "site_xpos", "site_xmat", "mocap_pos", "mocap_quat"
 _FINGERS = ("robot0:r_gripper_finger_joint", "robot0:l_gripper_finger_joint")  # in the observation's order
 
 
@@ -53,6 +54,8 @@ class FetchCopies:
         self._envs = [copy.copy(self._stock) for _ in range(count)]  # they share the model
         for twin in self._envs:
             twin.data = mujoco.MjData(model)
+        self._datas = [twin.data for twin in self._envs]
+        self._fields = {field: [getattr(data, field) for data in self._datas] for field in _FIELDS}  # views
         self._lengths = np.zeros(count, int)
 
         self._gripper = model.body("robot0:gripper_link").id
@@ -84,35 +87,42 @@ class FetchCopies:
             for at, (reward, seen, length, won) in enumerate(outcomes)
         ]
 
+    def _gathered(self, field: str) -> Array:
+        return np.array(self._fields[field])
+
     def _simulate(self, actions: Array) -> None:
-        stock, model, datas = self._stock, self._model, [env.data for env in self._envs]
+        """Python is slow just after MuJoCo has filled the caches, so each part is done for all at once."""
+        stock, model = self._stock, self._model
         actions = np.clip(actions, stock.action_space.low, stock.action_space.high)
-        moves, grips = actions[:, :3] * _METRES_PER_ACTION, actions[:, 3]
-        for data, move, grip, jacobians in zip(datas, moves, grips, self._jacobians, strict=True):
-            if model.nu:
-                data.ctrl = data.qpos[self._driven] + (0 if stock.block_gripper else grip)
-            data.mocap_pos[0] = data.xpos[self._gripper] + move
-            data.mocap_quat[0] = data.xquat[self._gripper] + _DOWNWARDS
+        targets = {
+            "mocap_pos": self._gathered("xpos")[:, self._gripper] + actions[:, :3] * _METRES_PER_ACTION,
+            "mocap_quat": self._gathered("xquat")[:, self._gripper] + _DOWNWARDS,
+            "ctrl": self._gathered("qpos")[:, self._driven] + (0 if stock.block_gripper else actions[:, 3:]),
+        }
+        for field, rows in targets.items():
+            for view, row in zip(self._fields[field], rows, strict=True):
+                view[...] = row
+        for data in self._datas:
             mujoco.mj_step(model, data, stock.n_substeps)
+        for data, qpos, jacobians in zip(self._datas, self._fields["qpos"], self._jacobians, strict=True):
             if stock.block_gripper:
-                data.qpos[self._finger_positions] = 0
+                qpos[self._finger_positions] = 0
                 mujoco.mj_kinematics(model, data)  # the parts of mj_forward that anything reads
                 mujoco.mj_comPos(model, data)
-            for site, (of_position, of_rotation) in zip(self._sites, jacobians, strict=True):
-                mujoco.mj_jacSite(model, data, of_position, of_rotation, site)
+            for at, site in enumerate(self._sites):
+                mujoco.mj_jacSite(model, data, jacobians[at, 0], jacobians[at, 1], site)
 
     def _observe(self) -> tuple[Array, Array]:
         """The observations (count, 10 or 25) and the achieved goals (count, 3)."""
-        dt, datas = self._stock.dt, [env.data for env in self._envs]
-        qpos, qvel = np.array([data.qpos for data in datas]), np.array([data.qvel for data in datas])
-        places = np.array([data.site_xpos for data in datas])[:, self._sites]
+        dt, qpos, qvel = self._stock.dt, self._gathered("qpos"), self._gathered("qvel")
+        places = self._gathered("site_xpos")[:, self._sites]
         speeds = (self._jacobians @ qvel[:, None, None, :, None])[..., 0] * dt  # (count, site, 2, 3)
         grip, grip_speed = places[:, 0], speeds[:, 0, 0]
         fingers, finger_speeds = qpos[:, self._finger_positions], qvel[:, self._finger_speeds] * dt
         if not self._stock.has_object:
             return np.hstack([grip, fingers, grip_speed, finger_speeds]), grip
         block, speed, spin = places[:, 1], speeds[:, 1, 0] - grip_speed, speeds[:, 1, 1]
-        rotations = np.array([data.site_xmat[self._sites[1]] for data in datas]).reshape(-1, 3, 3)
+        rotations = self._gathered("site_xmat")[:, self._sites[1]].reshape(-1, 3, 3)
         angles = mat2euler(rotations)
         parts = [grip, block, block - grip, fingers, angles, speed, spin, grip_speed, finger_speeds]
         return np.hstack(parts), block

@@ -44,6 +44,12 @@ def fixed_copies(source: EnvSource, env: AnyEnv) -> int | None:
     return env.num_envs if is_vector(env) else 1 if is_made(source) and not tensor_env(env) else None
 
 
+def time_limit(env: AnyEnv) -> int:
+    """The one that it declares, or 0."""
+    own = env.unwrapped.max_episode_steps if isinstance(env.unwrapped, TensorEnv) else None
+    return (env.spec and env.spec.max_episode_steps) or own or 0
+
+
 def tensor_env(env: Any) -> tuple[TensorEnv, int | None] | None:
     """The environment in Tensor code and its wrappers' time limit, if nothing else changes what it does."""
     limits = []

@@ -144,7 +144,13 @@ class Observations:
         return [asdict(leaf) for leaf in self.leaves]
 
     def summary(self) -> str:
-        return ", ".join(f"{leaf.name} {tuple(leaf.shape)}" for leaf in self.leaves)
+        def extent(leaf: Leaf) -> str:
+            spans = [
+                f"{first}..{first + n - 1}" for first, n in zip(leaf.starts, leaf.categories, strict=True)
+            ]
+            return f"in {' × '.join(spans)}" if spans else str(tuple(leaf.shape))
+
+        return ", ".join(f"{leaf.name} {extent(leaf)}" for leaf in self.leaves)
 
     def encode(self, observation: Any) -> Array:
         """A new array of shape (width,), or (..., width) for a batch of observations."""

@@ -72,6 +72,7 @@ def check_same(
     names = [
         name for name in {**saved, **now} if name not in free and saved.get(name, ...) != now.get(name, ...)
     ]
+    names = ["algo"] if "algo" in names else names  # the rest follow from it
     changes = [f"{name} was {text(saved, name)}, now {text(now, name)}" for name in names]
     if changes:
         raise ValueError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -154,6 +155,13 @@ class Configuration:
         if rollout := getattr(agent.settings_type.among(values), "rollout", 0):
             envs = LoopSettings.among(values).envs  # every step of a rollout must come from the same policy
             values["rollout"] = math.ceil(rollout / envs) * envs
+        steps, decay = LoopSettings.among(values).steps, values.get("decay_steps", 0)
+        if 0 < decay < steps and "decay_steps" not in self._values:
+            warnings.warn(
+                f"the preset lets learning rates fall to 2% by step {decay:,} of {steps:,}. In a new run, "
+                "set decay_steps to make use of the rest",
+                stacklevel=3,
+            )
         return Plan(agent, reason, env_name, values)
 
     def saved(self, backend: str, algo: str, *groups: Settings) -> dict[str, Any]:

@@ -15,13 +15,14 @@ import numpy as np
 from minitensor.backends import selection
 from minitensor.envs.actions import BoxActions, actions_of
 from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition, play
-from minitensor.envs.make import Env
+from minitensor.envs.make import Env, time_limit
 from minitensor.envs.outcome import success_in
 from minitensor.envs.spaces import GOAL_KEYS, Observations
 from minitensor.rl.algorithms import ReplaySettings
 from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.schedule import LoopSettings
 from minitensor.rl.training import make_replay
+from minitensor.tasks import TensorEnv
 
 _COMPARED_STEPS = 200
 _HOW_TO_SEED = (
@@ -112,9 +113,10 @@ def _seeding(env: Env) -> Iterator[Finding]:
         at = next(at for at, pair in enumerate(itertools.zip_longest(first, again)) if pair[0] != pair[1])
         yield Finding("problem", f"the same seed and actions gave a different step {at}. {_HOW_TO_SEED}")
     elif all(start == first[0] for start in (other[0], *(trace(seed)[0] for seed in range(3, 8)))):
+        source = "minitensor.rand" if isinstance(env.unwrapped, TensorEnv) else "self.np_random"
         yield Finding(
             "warning",
-            "every seed gives the same start, so evaluation sees nothing new. Draw it from self.np_random",
+            f"every seed gives the same start, so evaluation sees nothing new. Draw it from {source}",
         )
     else:
         yield Finding("ok", "a seed and the actions decide an episode")
@@ -122,7 +124,7 @@ def _seeding(env: Env) -> Iterator[Finding]:
 
 def _time_limit(env: Env, steps: list[Transition]) -> Iterator[Finding]:
     mend = "Register it with max_episode_steps=N, or wrap it in gymnasium.wrappers.TimeLimit"
-    if limit := (env.spec and env.spec.max_episode_steps) or (steps[-1].truncated and len(steps)):
+    if limit := time_limit(env) or (steps[-1].truncated and len(steps)):
         yield Finding("ok", f"episodes are cut off at {limit:,} steps")
     elif steps[-1].terminated:
         text = "no time limit was seen, so a policy that avoids the end would never finish an episode"
@@ -166,9 +168,7 @@ def findings(env: Env) -> Iterator[Finding]:
     if any(finding.level == "problem" for finding in about_spaces):
         return
     try:
-        steps = _episode(
-            env, 0, min((env.spec and env.spec.max_episode_steps) or 10**9, LONGEST_UNLIMITED_EPISODE)
-        )
+        steps = _episode(env, 0, min(time_limit(env) or 10**9, LONGEST_UNLIMITED_EPISODE))
     except Exception as error:
         yield _failure(error)
         return

@@ -31,7 +31,8 @@ def _encoded(layout: Observations, observation: Any, count: int) -> Tensor:
             )
         flat = part.reshape(count, -1)
         for at, (choices, first) in enumerate(zip(leaf.categories, leaf.starts, strict=True)):
-            parts.append(flat[:, at, None] == arange(first, first + choices))
+            one_hot = (flat[:, at, None] == arange(first, first + choices)).astype("float32")
+            parts.append(one_hot / one_hot.sum(axis=1, keepdims=True))  # a NaN if it is none of them
         parts += [] if leaf.categories else [flat]
     joined = parts[0] if len(parts) == 1 else concat(parts, axis=1)
     return joined if joined.dtype == np.float32 else joined.astype("float32")
@@ -96,7 +97,9 @@ class RecordedFeed:
         if np.isfinite(row[columns.state]).all() and not np.isfinite(row[columns.action]).all():
             raise FloatingPointError("the policy gave a NaN action: its weights have diverged")
         what = "a reward" if np.isfinite(row[: columns.reward]).all() else "an observation"
-        raise ValueError(f"the environment gave {what} that holds a NaN or an infinity")
+        raise ValueError(
+            f"the environment gave {what} that holds a NaN or an infinity, or is outside its space"
+        )
 
     @property
     def episodes(self) -> int:

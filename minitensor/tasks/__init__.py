@@ -3,7 +3,6 @@
 Importing this registers the built-in ones with Gymnasium, as minitensor/CartPole-v0 and so on.
 """
 
-import functools
 from typing import Any
 
 import gymnasium
@@ -18,16 +17,26 @@ from minitensor.tasks.tensor_env import TensorEnv
 __all__ = ["CartPole", "GridWorld", "Pendulum", "PointGoal", "State", "TensorCopies", "TensorEnv"]
 
 
-def _unlimited(kind: type[TensorEnv], **arguments: Any) -> TensorEnv:
-    """Gymnasium adds the time limit, so that `make(max_episode_steps=...)` can raise it too."""
-    env = kind(**arguments)
-    env.max_episode_steps = None
+_BUILT_IN: dict[str, type[TensorEnv]] = {
+    kind.__name__: kind for kind in (CartPole, Pendulum, GridWorld, PointGoal)
+}
+
+
+def _make(task: str, render_mode: str | None = None, **arguments: Any) -> TensorEnv:
+    if render_mode is not None:
+        raise ValueError(
+            f"the built-in {task} does not render. Policies for CartPole and Pendulum also fit Gymnasium's "
+            "own, as in --env CartPole-v1"
+        )
+    env: TensorEnv = _BUILT_IN[task](**arguments)
+    env.max_episode_steps = None  # Gymnasium adds the limit, so that make(max_episode_steps=...) can raise it
     return env
 
 
-for _kind in (CartPole, Pendulum, GridWorld, PointGoal):
+for _name, _kind in _BUILT_IN.items():
     gymnasium.register(
-        f"minitensor/{_kind.__name__}-v0",
-        functools.partial(_unlimited, _kind),
+        f"minitensor/{_name}-v0",
+        f"{__name__}:_make",
         max_episode_steps=_kind.max_episode_steps,
+        kwargs={"task": _name},
     )

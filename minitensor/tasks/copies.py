@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from minitensor.checks import whole_number
 from minitensor.functions import where, zeros
@@ -33,6 +37,12 @@ class Outcome(NamedTuple):
     success: Tensor | None
 
 
+def _host_streams(env: Rules) -> list[Any]:
+    own = [part.bit_generator.state for part in vars(env).values() if isinstance(part, np.random.Generator)]
+    _, key, *position = np.random.get_state()  # noqa: NPY002
+    return [repr(own), hash(random.getstate()), np.asarray(key).tobytes(), position]
+
+
 class TensorCopies:
     """`count` copies on the current backend. Every method can be recorded by `capture`."""
 
@@ -42,6 +52,18 @@ class TensorCopies:
         self._limit = min(filter(None, (limit, env.max_episode_steps)), default=None)
         self._stream, self._lengths = new_stream(seed, _TASK_STREAM), zeros(count, "int64")
         self.state = tuple(part.copy() for part in self._starts())
+
+    @contextmanager
+    def _drawing(self) -> Iterator[None]:
+        """Around the environment's own code. A draw on the host would be made once, and replayed for ever."""
+        before = _host_streams(self._env)
+        with drawing_from(self._stream):
+            yield
+        if _host_streams(self._env) != before:
+            raise RuntimeError(
+                f"{type(self._env).__name__} draws from NumPy's or Python's random numbers, which a "
+                "recording would freeze: use minitensor's rand, randn and randint"
+            )
 
     def _checked(self, method: str, state: Any) -> State:
         name = f"{type(self._env).__name__}.{method}()"
@@ -62,7 +84,7 @@ class TensorCopies:
         return tuple(state)
 
     def _starts(self) -> State:
-        with drawing_from(self._stream):
+        with self._drawing():
             return self._checked("start", self._env.start(self.count))
 
     def _apart(self, value: Any) -> Any:
@@ -79,7 +101,7 @@ class TensorCopies:
         if isinstance(value, Tensor) and value.shape == (self.count,):
             kept: Tensor = self._apart(value) if value.dtype == dtype else value.astype(dtype)
             return kept
-        if not isinstance(value, bool | int | float):
+        if not isinstance(value, bool | int | float | np.generic):
             given = f"shape {value.shape}" if isinstance(value, Tensor) else repr(value)
             raise ValueError(f"{name} must be a Tensor of shape ({self.count},) or one number, got {given}")
         same = zeros(self.count, dtype)
@@ -88,7 +110,7 @@ class TensorCopies:
 
     def observe(self) -> Any:
         """What each copy sees now. It may share memory with the state."""
-        with drawing_from(self._stream):
+        with self._drawing():
             return self._env.observe(self.state)
 
     def reset(self) -> None:
@@ -98,7 +120,7 @@ class TensorCopies:
 
     def step(self, action: Tensor, resets: bool = True) -> Outcome:
         """Actions are (count, ...) in the action space. With `resets`, a copy that ends starts anew."""
-        with drawing_from(self._stream):
+        with self._drawing():
             state, reward, terminated = self._env.advance(self.state, action)
             state = self._checked("advance", state)
             observation, success = self._apart(self._env.observe(state)), self._env.success(state)

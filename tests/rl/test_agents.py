@@ -8,6 +8,7 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 import minitensor as mt
 from minitensor import rl
+from minitensor.experiment.policy import check_fits
 from minitensor.rl.algorithms import ALGORITHMS, agent_for, names_of
 from minitensor.tasks import TensorEnv
 from tests.runs import timeless, train_in_pieces
@@ -228,6 +229,9 @@ def test_the_run_says_which_agent_it_chose(capsys):
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
 def test_a_subclass_sees_every_step_and_changes_nothing(algo):
     class Watching(ALGORITHMS[algo]):
+        def act(self, observation, explore=True):
+            return super().act(observation, explore)
+
         def observe(self, *step):
             rewards.append(step[2])
             super().observe(*step)
@@ -268,6 +272,41 @@ def test_advantages_follow_each_copy_when_copies_miss_turns():
     returns = (agent._rollout.target / agent._returns.scale + agent._returns.shift).numpy()
     exact = np.isclose(returns, 2 - 2 * 0.5 ** agent._rollout.inputs.numpy(), atol=1e-4)
     assert exact.sum() >= 90 - 3 * 3  # all but the unfinished episodes
+
+
+def test_a_subclass_may_end_episodes_early():
+    class Shortsighted(rl.A2C):
+        def observe(self, *step):
+            super().observe(*step[:4], True)
+
+        def update(self):
+            losses = super().update()
+            means.append(self._returns.mean.item())
+            return losses
+
+    means = []
+    rl.train("CartPole-v1", Shortsighted, 64, envs=2, rollout=32, workers=0, eval_episodes=0)
+    assert means == pytest.approx([1, 1])
+
+
+def test_dqn_learns_the_mean_of_a_rare_large_reward():
+    agent = rl.DQN(UNIT, Discrete(2), hidden=[], lr=0.1, max_grad_norm=100, batch_size=256)
+    for action, reward in [(0, 5), (1, 100), *[(1, 0)] * 4]:
+        agent.observe([0], action, reward, [0], True)
+    agent.update(1500)
+    np.testing.assert_allclose(agent.critic[0].bias, [5, 20], atol=1.5)
+
+
+def test_a_policy_fits_only_its_own_categories():
+    with pytest.raises(
+        ValueError, match=r"observation in 0\.\.24, but this environment has observation in 0\.\.15"
+    ):
+        check_fits(rl.PPO(Discrete(25), UNIT).policy(), Discrete(16), UNIT)
+
+
+def test_a_run_that_outlasts_the_presets_decay_warns():
+    with pytest.warns(UserWarning, match="fall to 2% by step 100,000 of 1,000,000"):
+        rl.train("minitensor/GridWorld-v0", steps=10**6, callback=lambda row: True)
 
 
 def test_trpo_keeps_within_its_trust_region():

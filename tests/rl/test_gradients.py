@@ -168,7 +168,7 @@ def test_a_saturated_tanh(backend, mode):
 )
 def test_dqn(mode, options):
     flags = {name: name in options for name in ("double", "dueling", "noisy", "distributional")}
-    agent = precise(rl.DQN, Discrete(3), quantiles=4, **flags)
+    agent = precise(rl.DQN, Discrete(3), quantiles=4, huber="double" in options, **flags)
     batch, rows = transitions(agent), np.arange(ROWS)
     noiseless = agent.critic.copy()
     for name, parameter in noiseless.named_parameters():
@@ -180,7 +180,10 @@ def test_dqn(mode, options):
         best = (online_ranks if flags["double"] else following).mean(axis=1).argmax(axis=1)
         target = batch.reward.numpy() + batch.discount.numpy() * following[rows, :, best]
         values = of(agent.critic, batch.inputs).reshape(ROWS, -1, 3)
-        return pinball(values[rows, :, batch.action.numpy()[:, 0].astype(int)], target, batch.weight)
+        values = values[rows, :, batch.action.numpy()[:, 0].astype(int)]
+        if flags["double"] or flags["distributional"]:
+            return pinball(values, target, batch.weight)
+        return (batch.weight.numpy() * (values - target) ** 2).mean() / 4
 
     check(agent.critic, mode(lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0]), loss)
 

@@ -50,7 +50,7 @@ def test_the_starts_are_spread_as_gymnasiums_are(ours, reach):
 @pytest.mark.filterwarnings("ignore:.*WARN")
 @pytest.mark.parametrize("name", IDS)
 def test_each_is_an_ordinary_environment_too(name):
-    check_env(gymnasium.make(name).unwrapped, skip_render_check=True)
+    check_env(gymnasium.make(name, render_mode=None).unwrapped, skip_render_check=True)
     assert {finding.level for finding in findings(gymnasium.make(name))} == {"ok"}
 
 
@@ -152,6 +152,9 @@ def test_ppo_finds_a_policy_as_good_as_value_iterations():
         ("advance", lambda self, s, a: (s, a, False), r"the reward must be a Tensor of shape \(3,\)"),
         ("advance", lambda self, s, a: (s, s[0] / 0, False), "at step 1: .* a reward that holds a NaN"),
         ("advance", lambda self, s, a: (s, 1 if s[0][0] else 0, False), "branch with where"),
+        ("advance", lambda self, s, a: (s, self.np_random.random(), False), "a recording would freeze"),
+        ("advance", lambda self, s, a: (s, np.random.rand(), False), "a recording would freeze"),  # noqa: NPY002
+        ("advance", lambda self, s, a: (s, 1 if s[0] > 0 else 0, False), "branch with where"),
         ("observe", lambda self, s: mt.stack(s), r"has shape \(2, 3\), but 3 copies of its space need"),
         ("observe", lambda self, s: mt.full((3, 3), np.nan), "an observation that holds a NaN"),
     ],
@@ -159,3 +162,8 @@ def test_ppo_finds_a_policy_as_good_as_value_iterations():
 def test_a_mistake_in_an_environment_is_named(method, mistake, message):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=message):
         rl.train(type("Mistaken", (Pendulum,), {method: mistake}), "a2c", steps=9, envs=3)
+
+
+def test_a_category_outside_its_space_is_refused():
+    with pytest.raises(ValueError, match="outside its space"):
+        rl.train(type("Mistaken", (GridWorld,), {"observe": lambda self, s: s[0] + 25}), steps=9)

@@ -20,7 +20,7 @@ from minitensor.capture import Captured
 from minitensor.envs.actions import actions_of
 from minitensor.envs.normalizer import NetworkInput
 from minitensor.envs.spaces import Observations
-from minitensor.envs.steps import Columns, Steps, StepWriter
+from minitensor.envs.steps import NOT_SAID, Columns, Steps, StepWriter
 from minitensor.experiment.policy import Policy
 from minitensor.experiment.settings import Settings, check_names, setting
 from minitensor.functions import zeros
@@ -61,6 +61,8 @@ class Agent(ABC):
     def __init__(
         self, observation_space: Any, action_space: Any, seed: int | None, settings: Mapping[str, Any]
     ) -> None:
+        if "actor" in settings:
+            raise TypeError(f"{type(self).__name__} has no actor: it acts by its critic")
         check_names(settings, self.settings_type)
         self.settings = given = self.settings_type(**settings)
         self._backend = selection.current()
@@ -189,11 +191,12 @@ class Agent(ABC):
     ) -> None:
         """Remember one step. The last step of an episode must be terminated or truncated."""
         step = self._writer(observation, action, reward, next_observation, terminated, truncated, info)
-        self._store(self._as_chosen(step))
+        self._recall_draws(np.asarray(step.rows)[:, self._columns.action])
+        self._store(step)
         self.steps += 1
 
-    def _as_chosen(self, step: Steps) -> Steps:
-        return step
+    def _recall_draws(self, actions: Array) -> None:  # noqa: B027
+        """Where these encoded actions are what `act` last returned, it may put back what they came from."""
 
     # A training loop works on many encoded steps at once, but goes through a subclass's `act` and `observe`.
 
@@ -209,7 +212,9 @@ class Agent(ABC):
             return self._encoded(states, True)
         layout, lone = self._observations, len(states) == 1
         actions = [self.act(layout.decode_each(states)[0])] if lone else self.act(layout.decode(states))
-        return np.array([self._actions.encode(action) for action in actions], np.float32)
+        encoded = np.array([self._actions.encode(action) for action in actions], np.float32)
+        self._recall_draws(encoded)
+        return encoded
 
     def _observe_steps(self, steps: Steps) -> None:
         if not self._overrides("observe"):
@@ -219,9 +224,16 @@ class Agent(ABC):
         rows, columns, decode = np.asarray(steps.rows), self._columns, self._observations.decode_each
         before, after = decode(rows[:, columns.state]), decode(rows[:, columns.next_state])
         for at, action in enumerate(self._actions.decode_each(rows[:, columns.action])):
-            reward, terminated, truncated, _, begins, copy = rows[at, columns.scalars].tolist()
+            reward, terminated, truncated, success, begins, copy = rows[at, columns.scalars].tolist()
             self._writer.begins, self._writer.copy = bool(begins), int(copy)
-            self._chosen, info = rows[at : at + 1, columns.action], steps.infos[at] if steps.infos else {}
+            self._chosen = rows[at : at + 1, columns.action]
+            info = (
+                steps.infos[at]
+                if steps.infos
+                else {}
+                if success == NOT_SAID
+                else {"is_success": bool(success)}
+            )
             self.observe(before[at], action, reward, after[at], bool(terminated), bool(truncated), info)
 
     # Learning

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -25,6 +26,9 @@ from minitensor.tensor import Tensor
 class DQNSettings(OffPolicySettings):
     lr: float = setting(5e-4, "Adam's learning rate", "[0, inf)")
     max_grad_norm: float = setting(10.0, "a longer gradient is shortened to this", "(0, inf)")
+    huber: bool = setting(
+        False, "count errors beyond 1 linearly: steadier, but it undervalues rare large rewards"
+    )
     double: bool = setting(True, "the online network picks the next action, and the target values it")
     dueling: bool = setting(False, "the last hidden layer splits into a value and an advantage stream")
     noisy: bool = setting(False, "explore by learnt noise in the last layer's weights")
@@ -109,10 +113,11 @@ class DQN(OffPolicyAgent):
         return batch.reward + batch.discount * next_value
 
     def _critic_gradient(self, batch: Transitions, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Loss: Huber's, on the action taken. With one quantile, the median, that is half of it."""
+        """Loss: the quantile loss of the action taken. With one quantile, half of Huber's or error² / 4."""
         taken = self._one_hot(batch.action)
         predicted = (self._by_action(self.critic(batch.inputs)) * taken).sum(axis=2)
-        loss, d_predicted, losses = quantile_loss(predicted, target, batch.weight)
+        bend = 1.0 if self.settings.huber or self.settings.distributional else math.inf
+        loss, d_predicted, losses = quantile_loss(predicted, target, batch.weight, bend)
         self.critic.compute_gradient((d_predicted[:, :, None] * taken).reshape(len(target), -1))
         return loss, losses if self.settings.distributional else predicted - target
 

@@ -22,6 +22,8 @@ from minitensor.rl.agents.agent import Agent, AgentSettings
 from minitensor.rl.replay.ring import Replay
 from minitensor.tensor import Tensor, apply
 
+_OF_THE_BUFFER = {"buffer_size": "capacity", "n_step": "n_step", "prioritized": "prioritized"}
+
 
 @dataclass(frozen=True)
 class OffPolicySettings(AgentSettings):
@@ -79,6 +81,10 @@ class OffPolicyAgent(Agent):
         seed: int | None,
         settings: Mapping[str, Any],
     ) -> None:
+        for name in settings.keys() & _OF_THE_BUFFER:
+            raise ValueError(
+                f"{name} belongs to the buffer: pass replay=Replay(...), with {_OF_THE_BUFFER[name]}="
+            )
         super().__init__(observation_space, action_space, seed, settings)
         if replay is None:
             replay = Replay(observation_space, action_space, seed=seed, **self.replay_defaults)
@@ -181,16 +187,17 @@ class OffPolicyAgent(Agent):
         if self._counted < self.replay._added and self.settings.normalize_inputs:
             self._inputs.update(self.replay._states_since(self._counted))
         self._counted, self._batches_left = self.replay._added, self.settings.batches_per_draw
-        self._recorded_stage(batch.rows, batch.discount, batch.weight, batch.slots)
+        self._recorded_stage(batch.rows, batch._first_reward, batch.discount, batch.weight, batch.slots)
 
-    def _stage(self, rows: Tensor, discount: Tensor, weight: Tensor, slots: Tensor) -> None:
+    def _stage(
+        self, rows: Tensor, first_reward: Tensor, discount: Tensor, weight: Tensor, slots: Tensor
+    ) -> None:
         columns, seen = self._columns, self._reward_range
         inputs, next_inputs = (self._inputs(rows[:, part]) for part in (columns.state, columns.next_state))
-        reward = rows[:, columns.reward]
-        parts = inputs, rows[:, columns.action], reward, next_inputs, discount, weight, slots
+        parts = inputs, rows[:, columns.action], rows[:, columns.reward], next_inputs, discount, weight, slots
         for drawn, part in zip((*self._drawn, self._drawn_slots), parts, strict=True):
             drawn.reshape(part.shape)[...] = part
-        seen[0], seen[1] = minimum(seen[0], reward.min()), maximum(seen[1], reward.max())
+        seen[0], seen[1] = minimum(seen[0], first_reward.min()), maximum(seen[1], first_reward.max())
         self._next_batch[...] = 0
 
     def _learn_from_next_batch(self, move_targets: bool, actor_too: bool) -> None:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from minitensor import state
+from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
 from minitensor.envs.actions import ChoiceActions
 from minitensor.envs.normalizer import Normalizer
@@ -41,7 +42,9 @@ class OnPolicySettings(AgentSettings):
     gae_lambda: float = setting(
         0.95, "0 trusts the critic after one step, and 1 only where it must", "[0, 1]"
     )
-    normalize_advantages: bool = setting(True, "give each rollout's advantages mean 0 and deviation 1")
+    normalize_advantages: bool = setting(
+        True, "scale advantages by their rollout's statistics, not the returns'"
+    )
     entropy_bonus: float = setting(0.0, "weight of the policy's entropy in the actor's objective", "[0, inf)")
     initial_std: float = setting(
         0.6, "deviation of Box actions at first, where they span [-1, 1]", "(0, inf)"
@@ -61,7 +64,7 @@ class Rollout(NamedTuple):
 
     inputs: Tensor
     action: Tensor
-    log_prob: Tensor  # of the action, when it was taken
+    log_prob: Tensor  # of the action, before this update
     advantage: Tensor
     target: Tensor  # for the critic, in units of the returns' running deviation
 
@@ -223,14 +226,14 @@ class OnPolicyAgent(Agent):
         action: Tensor = self._distribution(output).sample()
         return action
 
-    def _as_chosen(self, step: Steps) -> Steps:
+    def _recall_draws(self, actions: Array) -> None:
         """A Gaussian's draw is clipped on its way out, but its probability is that of the draw itself."""
-        actions, columns = self._actions, self._columns
-        if len(self._chosen) == 1:
-            expected = actions.encode(actions.decode(self._chosen[0])).astype(np.float32)
-            if np.array_equal(step.rows[0, columns.action], expected):
-                step.rows[:, columns.action] = self._chosen
-        return step
+        codec = self._actions
+        for action, draw in (
+            zip(actions, self._chosen, strict=True) if len(actions) == len(self._chosen) else ()
+        ):
+            if np.array_equal(action, codec.encode(codec.decode(draw)).astype(np.float32)):
+                action[...] = draw
 
     def _store(self, steps: Steps) -> None:
         filled = self._filled + len(steps.rows)
@@ -257,17 +260,22 @@ class OnPolicyAgent(Agent):
         return self._checked(self._metrics.tolist())
 
     def _prepare(self, by_copy: Tensor, longest: int) -> None:
-        """The weights have not changed since the steps were taken, so values and log π can wait until now."""
+        """The weights have not changed since the steps were taken, so values and log π can wait until now.
+
+        The normaliser moves first, so that the update starts from the policy that it is to improve.
+        """
         given, columns, returns, rows = self.settings, self._columns, self._returns, self._rows[by_copy]
         if given.normalize_inputs:
             self._inputs.update(rows[:, columns.state])
         inputs, next_inputs = (self._inputs(rows[:, part]) for part in (columns.state, columns.next_state))
-        reward, terminated, _, _, begins, copy = (part[:, None] for part in rows[:, columns.scalars].T)
+        reward, terminated, truncated, _, begins, copy = (
+            part[:, None] for part in rows[:, columns.scalars].T
+        )
         unit = (returns.count > 0) / returns.scale  # until it has seen a return, the critic says 0
         value, next_value = (self.critic.predict(x) * unit + returns.shift for x in (inputs, next_inputs))
 
         errors = reward + given.gamma * (1 - terminated) * next_value - value
-        goes_on = (copy[1:] == copy[:-1]) * (1 - begins[1:])
+        goes_on = (copy[1:] == copy[:-1]) * (begins[1:] + terminated[:-1] + truncated[:-1] == 0)
         advantage = advantages(errors, goes_on, given.gamma * given.gae_lambda, longest)
         target = value + advantage
         returns.update(target)
