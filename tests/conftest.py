@@ -46,7 +46,10 @@ def pytest_generate_tests(metafunc):
     on_gpu = metafunc.config.getoption("--gpu")
     cuda = on_gpu.split(",") if on_gpu else [name for name in selection.NAMES if name.startswith("cuda")]
     if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", cuda if on_gpu else selection.NAMES, indirect=True)
+        # The CUDA backends differ only in their memory, so a test of the kernels alone needs one of them.
+        kernels_alone = metafunc.definition.get_closest_marker("kernels")
+        emulated = [name for name in selection.NAMES if not (kernels_alone and name.startswith("cuda-"))]
+        metafunc.parametrize("backend", cuda if on_gpu else emulated, indirect=True)
     if "cuda" in metafunc.fixturenames:
         metafunc.parametrize("cuda", cuda, indirect=True)
 

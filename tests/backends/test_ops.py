@@ -13,6 +13,8 @@ from minitensor.backends.memory import View
 from minitensor.backends.ops import Op
 from minitensor.backends.program import Program
 
+pytestmark = pytest.mark.kernels
+
 # Around the vector widths, the matmul tile and panel, and the map kernel's chunk.
 LENGTHS = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 15, 16, 17, 31, 32, 33, 63, 65, 100])
 LONG = st.one_of(LENGTHS, LENGTHS, st.sampled_from([255, 256, 257, 385, 513, 1025]))

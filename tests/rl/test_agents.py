@@ -196,8 +196,6 @@ def test_a_prioritised_run_that_is_made_longer_equals_a_long_one():
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_backend_gives_the_references_run(backend, algo):
-    if backend == "numpy" or (backend.startswith("cuda-") and algo not in ("ppo", "rainbow")):
-        pytest.skip("the reference, or the same kernels as cuda")
     tasks = {"dqn": "GridWorld", "rainbow": "CartPole", "ppo": "CartPole", "td3": "PointGoal"}
     env = f"minitensor/{tasks.get(algo, 'Pendulum')}-v0"
     settings = brief(algo, steps=36, envs=6, rollout=18, updates_per_step=0.2, eval_episodes=0)

@@ -54,12 +54,14 @@ def check(network, backward, loss, others=()):
         mt.seed(1)
         return function()
 
-    for part in (network, *others):
-        part.zero_grad()
-    assert seeded(backward).item() == pytest.approx(seeded())
-    assert not any(parameter.grad.any() for other in others for parameter in other.parameters())
-    for parameter in network.parameters():
-        np.testing.assert_allclose(parameter.grad, finite_differences(seeded, parameter), atol=1e-6)
+    expected = [finite_differences(seeded, parameter) for parameter in network.parameters()]
+    for form in (backward, mt.capture(backward)):
+        for part in (network, *others):
+            part.zero_grad()
+        assert seeded(form).item() == pytest.approx(seeded())
+        assert not any(parameter.grad.any() for other in others for parameter in other.parameters())
+        for parameter, gradient in zip(network.parameters(), expected, strict=True):
+            np.testing.assert_allclose(parameter.grad, gradient, atol=1e-6)
 
 
 def pinball(predicted, target, weight):
@@ -74,7 +76,7 @@ def twin_loss(critic, batch, target):
     return sum((batch.weight.numpy() * error**2).mean() for error in errors)
 
 
-def test_td3(mode):
+def test_td3():
     agent = precise(
         rl.TD3, BOX, clip_targets=False, scale_rewards=False, action_penalty=0.3, target_noise=0.6
     )
@@ -94,31 +96,29 @@ def test_td3(mode):
         action = np.tanh(of(agent.actor, batch.inputs))
         return 0.3 * (action**2).mean() - of(agent.critic.first, batch.inputs, action).mean()
 
-    check(
-        agent.critic, mode(lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0]), critic_loss
-    )
-    check(agent.actor, mode(lambda: agent._actor_gradient(batch.inputs)), actor_loss, [agent.critic])
+    check(agent.critic, lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0], critic_loss)
+    check(agent.actor, lambda: agent._actor_gradient(batch.inputs), actor_loss, [agent.critic])
 
 
-def test_d4pg(mode):
+def test_d4pg():
     agent = precise(rl.D4PG, BOX, clip_targets=False, scale_rewards=False, action_penalty=0.0, quantiles=4)
     batch = transitions(agent)
     following = of(agent.target_critic, batch.next_inputs, np.tanh(of(agent.target_actor, batch.next_inputs)))
     target = batch.reward.numpy() + batch.discount.numpy() * following
     check(
         agent.critic,
-        mode(lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0]),
+        lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0],
         lambda: pinball(of(agent.critic, batch.inputs, batch.action), target, batch.weight),
     )
     check(
         agent.actor,
-        mode(lambda: agent._actor_gradient(batch.inputs)),
+        lambda: agent._actor_gradient(batch.inputs),
         lambda: -of(agent.critic, batch.inputs, np.tanh(of(agent.actor, batch.inputs))).mean(),
         [agent.critic],
     )
 
 
-def test_sac(mode):
+def test_sac():
     agent, alpha = precise(rl.SAC, BOX), mt.Tensor(0.4, "float64")
     agent.actor[-1].bias[3] = 30  # so that this log deviation is clipped
     batch = transitions(agent)
@@ -135,10 +135,10 @@ def test_sac(mode):
         following = soft_value(agent.target_critic, batch.next_inputs)
         return twin_loss(agent.critic, batch, batch.reward.numpy() + batch.discount.numpy() * following)
 
-    check(agent.critic, mode(lambda: agent._critic_gradient(batch, alpha)[0]), critic_loss, [agent.actor])
+    check(agent.critic, lambda: agent._critic_gradient(batch, alpha)[0], critic_loss, [agent.actor])
     check(
         agent.actor,
-        mode(lambda: agent._actor_gradient(batch.inputs, alpha)[0]),
+        lambda: agent._actor_gradient(batch.inputs, alpha)[0],
         lambda: -soft_value(agent.critic, batch.inputs).mean(),
         [agent.critic],
     )
@@ -166,7 +166,7 @@ def test_a_saturated_tanh(backend, mode):
 @pytest.mark.parametrize(
     "options", ["", "double", "dueling", "noisy", "distributional", "double dueling noisy distributional"]
 )
-def test_dqn(mode, options):
+def test_dqn(options):
     flags = {name: name in options for name in ("double", "dueling", "noisy", "distributional")}
     agent = precise(rl.DQN, Discrete(3), quantiles=4, huber="double" in options, **flags)
     batch, rows = transitions(agent), np.arange(ROWS)
@@ -185,7 +185,7 @@ def test_dqn(mode, options):
             return pinball(values, target, batch.weight)
         return (batch.weight.numpy() * (values - target) ** 2).mean() / 4
 
-    check(agent.critic, mode(lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0]), loss)
+    check(agent.critic, lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0], loss)
 
 
 def densities(agent, inputs):
@@ -210,7 +210,7 @@ def log_prob_and_entropy(agent, inputs, action):
 
 @ACTION_SPACES
 @pytest.mark.parametrize("kind", [rl.REINFORCE, rl.A2C, rl.PPO, rl.TRPO])
-def test_the_on_policy_agents(mode, kind, actions):
+def test_the_on_policy_agents(kind, actions):
     agent = precise(kind, actions, entropy_bonus=0.3, rollout=ROWS)
     inputs, action = transitions(agent)[:2]
     old = log_prob_and_entropy(agent, inputs, action)[0] + [0.5, -0.5, 0.5, -0.5, 0.1, -0.1]
@@ -226,10 +226,10 @@ def test_the_on_policy_agents(mode, kind, actions):
         objective = {rl.PPO: clipped, rl.TRPO: ratio * advantage}.get(kind, log_prob * advantage)
         return -objective.mean() - 0.3 * entropy.mean()
 
-    check(agent.actor, mode(lambda: agent._actor_gradient(batch) or agent._metrics[1]), actor_loss)
+    check(agent.actor, lambda: agent._actor_gradient(batch) or agent._metrics[1], actor_loss)
     check(
         agent.critic,
-        mode(lambda: agent._critic_gradient(batch) or agent._metrics[0]),
+        lambda: agent._critic_gradient(batch) or agent._metrics[0],
         lambda: ((of(agent.critic, inputs) - batch.target.numpy()) ** 2).mean(),
     )
 
