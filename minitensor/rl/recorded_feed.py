@@ -13,7 +13,7 @@ from minitensor.backends import selection
 from minitensor.capture import Captured
 from minitensor.envs.spaces import Observations
 from minitensor.envs.steps import NOT_SAID, Steps
-from minitensor.functions import arange, concat, empty, ones, where, zeros
+from minitensor.functions import arange, concat, empty, maximum, ones, zeros
 from minitensor.rl.agents.agent import Agent
 from minitensor.tasks import TensorCopies
 from minitensor.tensor import Tensor
@@ -71,13 +71,14 @@ class RecordedFeed:
         self._tick += 1
         self._zero_if_finite += rows.sum() * 0
 
-        self._begins[...] = ended = terminated | truncated
-        returns = self._returns + reward
-        self._tallies[0] += ended
-        self._tallies[1] += returns * self._begins
+        self._begins[...] = maximum(rows[:, columns.terminated], rows[:, columns.truncated])
+        self._returns += reward
+        finished = self._returns * self._begins
+        self._returns -= finished
+        self._tallies[0] += self._begins
+        self._tallies[1] += finished
         if success is not None:
-            self._tallies[2] += ended * success
-        self._returns[...] = where(ended, 0, returns)
+            self._tallies[2] += self._begins * success
 
     def take(self, most: int) -> Steps:
         if self._handed == self._made:

@@ -307,6 +307,15 @@ def test_a_run_that_outlasts_the_presets_decay_warns():
         rl.train("minitensor/GridWorld-v0", steps=10**6, callback=lambda row: True)
 
 
+def test_learning_rates_decay_with_the_steps():
+    agent, rates = rl.SAC(UNIT, UNIT, hidden=[], batch_size=1, decay_steps=4, actor_lr=1.0), []
+    for _ in range(5):
+        agent.observe([0], [0], 0, [0], False)
+        agent.update()
+        rates.append(agent.actor_optimizer.lr)
+    assert rates == [0.75, 0.5, 0.25, 0.02, 0.02]
+
+
 def test_trpo_keeps_within_its_trust_region():
     rows = rl.train(
         "minitensor/CartPole-v0", "trpo", 4000, envs=10, rollout=500, max_kl=0.02, log_every=500

@@ -51,6 +51,7 @@ _COPY_STRIDE = DEPTH + 32  # at most; a power of two would put every row in the 
 _LISTS_AT = BLOCK_ROWS * _COPY_STRIDE * 8
 _STRIPS_AT = -(-(_LISTS_AT + BLOCK_ROWS * BYTES_A_ROW) // 4096) * 4096
 SCRATCH_BYTES = _STRIPS_AT + BLOCK_STRIPS * STRIP * PANEL_BYTES
+_WIDEST_TURNED = SCRATCH_BYTES // (4 * THIN)
 
 
 @pasted
@@ -148,6 +149,12 @@ def matmul_float32(op: Record, scratch: int) -> int:
         add_outer_product(ending.out, a, b.start, m, n)
     elif b.column_stride == 1 and n > 1 and min(m, k) <= THIN:
         by_rows(product)
+    elif k <= THIN < n <= _WIDEST_TURNED:  # a first layer on a few inputs: b is small enough to turn by hand
+        room = pointer(scratch, np.float32(0))
+        for p in range(k):
+            for j in range(n):
+                room[p * n + j] = b.start[p * b.row_stride + j * b.column_stride]
+        by_rows(Product(a, Matrix(room, n, 1), ending, m, n, k))
     elif a.column_stride == 1 and b.row_stride == 1 and min(m, n) <= THIN:
         by_dots(product)
     elif n <= THIN and a.row_stride == 1:

@@ -34,6 +34,7 @@ from minitensor.rl.agents.acting import acting_weights, copied_to
 from minitensor.tensor import Tensor
 
 Network = Layer | Callable[[int, int], Layer]  # a network, or a function of its (inputs, outputs)
+_STAIRS = 500
 _LAST_LR_SHARE = 0.02  # not 0, so that a run which is made longer still learns
 
 
@@ -79,6 +80,7 @@ class Agent(ABC):
         self.steps = self.updates = 0
         self._metrics = zeros(len(self.metric_names))
         self._first_rates: list[tuple[Optimizer, float]] = []
+        self._lr_share = math.nan  # of those, as last set
 
     # Building
 
@@ -239,9 +241,14 @@ class Agent(ABC):
     # Learning
 
     def _decay_learning_rates(self) -> None:
-        if self.settings.decay_steps:
+        """In a few hundred stairs, since setting a rate costs as much as a small update."""
+        if not self.settings.decay_steps:
+            return
+        share = max(1 - _STAIRS * self.steps // self.settings.decay_steps / _STAIRS, _LAST_LR_SHARE)
+        if share != self._lr_share:
+            self._lr_share = share
             for optimizer, first in self._first_rates:
-                optimizer.lr = first * max(1 - self.steps / self.settings.decay_steps, _LAST_LR_SHARE)
+                optimizer.lr = first * share
 
     def _checked(self, values: Sequence[float]) -> dict[str, float]:
         metrics = dict(zip(self.metric_names, values, strict=False))
@@ -265,6 +272,7 @@ class Agent(ABC):
         state.restore(self._tensors() | counters, state_dict)
         for name, counter in zip(self._COUNTERS, counters.values(), strict=True):
             setattr(self, name, counter.item())
+        self._lr_share = math.nan
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = {"random": self._stream, "acting_random": self._acting_stream}

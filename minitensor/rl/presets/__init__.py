@@ -7,6 +7,7 @@ for one agent names it in `algo`.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from importlib import resources
@@ -16,6 +17,7 @@ from minitensor.checks import unknown
 from minitensor.experiment.settings import parse_toml
 
 
+@functools.cache
 def _read(name: str) -> dict[str, Any]:
     files = {
         file.name[:-5]: file for file in resources.files(__name__).iterdir() if file.name.endswith(".toml")
