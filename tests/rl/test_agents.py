@@ -117,7 +117,8 @@ def test_each_agent_learns_a_delayed_answer(algo, quiz):
     }
     settings |= {"lr": 3e-3, "batch_size": 64, "random_steps": 300, "polyak": 0.5, "gamma": 0.8}
     steps = 12_800 if algo in ON_POLICY else 1600
-    settings |= {"decay_steps": steps} if algo == "a2c" else {}  # or its last steps jitter around the answer
+    if algo == "a2c":  # it takes only one gradient step for each rollout
+        steps = settings["decay_steps"] = 38_400
     policy = trained(Quiz(*quiz), algo, steps=steps, **those_of(algo, **settings)).policy()
     policy.save("policy")
     actions = [mt.load_policy("policy")({"coin": coin, "answered": [0], "score": 0}) for coin in (0, 1)]
