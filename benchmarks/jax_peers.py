@@ -57,10 +57,10 @@ def ddpg_step(settings: Any, state: Tree, batch: Sequence[jax.Array]) -> tuple[T
         chosen = jnp.tanh(forward(actor, inputs))
         return settings.action_penalty * jnp.mean(chosen**2) - jnp.mean(forward(critic, inputs, chosen))
 
-    first, gradient = jax.value_and_grad(critic_loss)(critic)
-    critic, critic_moments = adam(critic, critic_moments, gradient, settings.critic_lr, step + 1)
-    second, gradient = jax.value_and_grad(actor_loss)(actor)
-    actor, actor_moments = adam(actor, actor_moments, gradient, settings.actor_lr, step + 1)
+    first, of_critic = jax.value_and_grad(critic_loss)(critic)
+    second, of_actor = jax.value_and_grad(actor_loss)(actor)
+    critic, critic_moments = adam(critic, critic_moments, of_critic, settings.critic_lr, step + 1)
+    actor, actor_moments = adam(actor, actor_moments, of_actor, settings.actor_lr, step + 1)
     targets = jax.tree.map(
         lambda old, new: old + (1 - settings.polyak) * (new - old),
         (target_actor, target_critic),

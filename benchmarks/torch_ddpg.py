@@ -47,13 +47,13 @@ class TorchDDPG:
         critic_loss = nn.functional.mse_loss(self.critic(torch.cat([inputs, action], 1)), target)
         self.critic_optimizer.zero_grad()
         critic_loss.backward()
-        self.critic_optimizer.step()
 
         chosen = self.actor(inputs).tanh()
         value = self.critic(torch.cat([inputs, chosen], 1))
         actor_loss = self.settings.action_penalty * chosen.square().mean() - value.mean()
         self.actor_optimizer.zero_grad()
         actor_loss.backward(inputs=self.actor_parameters)  # no gradients for the critic's weights
+        self.critic_optimizer.step()
         self.actor_optimizer.step()
 
         with torch.no_grad():

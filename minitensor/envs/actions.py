@@ -21,7 +21,7 @@ _NO_SUCH_CHOICE = -1e9  # a score that is never the best, and whose probability 
 
 
 def _check_numbers(vectors: Array) -> None:
-    if np.isnan(vectors).any():  # it must never reach a motor
+    if math.isnan(np.vdot(vectors, vectors)):  # the quickest test; a NaN must never reach a motor
         raise FloatingPointError("the policy gave a NaN action: its weights have diverged")
 
 

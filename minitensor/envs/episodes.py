@@ -61,7 +61,7 @@ def first_observation(env: Env, seed: int) -> Any:
 
 
 def take_step(env: Env, observation: Any, action: Any) -> Transition:
-    result = env.step(copy.copy(action))
+    result = env.step(action.copy() if type(action) is np.ndarray else copy.copy(action))
     if len(result) != 5:
         raise TypeError(
             "the environment's step() must return (observation, reward, terminated, truncated, info), "
@@ -70,8 +70,9 @@ def take_step(env: Env, observation: Any, action: Any) -> Transition:
     following, reward, terminated, truncated, info = result
     if type(info) is not dict or type(terminated) is not bool or not isinstance(reward, float):
         _check_types(reward, terminated, truncated, info)
-    reward, info = np.asarray(reward).item(), owned(kept(info))
-    return Transition(observation, action, reward, owned(following), bool(terminated), bool(truncated), info)
+        reward = np.asarray(reward).item()
+    outcome = float(reward), owned(following), bool(terminated), bool(truncated)
+    return Transition(observation, action, *outcome, owned(kept(info)) if info else {})
 
 
 def play(env: Env, act: Callable[[Any], Any], seed: int) -> Iterator[tuple[Transition, Episode]]:

@@ -40,7 +40,13 @@ class Leaf:
         return observation
 
     def find(self, observation: Any) -> Array:
-        array = np.asarray(part := self.part_of(observation))
+        return self._numbers(self.part_of(observation))
+
+    def find_each(self, observations: Sequence[Any]) -> Array:
+        return self._numbers(list(map(self.part_of, observations)) if self.path else observations)
+
+    def _numbers(self, part: Any) -> Array:
+        array = np.asarray(part)
         if array.dtype.kind not in "fiub":
             raise TypeError(f"{self.name} must hold numbers, got {type(part).__name__}")
         return array
@@ -166,16 +172,16 @@ class Observations:
     def encode_each(self, observations: Sequence[Any]) -> Array:
         """A list of single observations, as (n, width)."""
         try:
-            arrays = [np.array([leaf.find(one) for one in observations]) for leaf in self.leaves]
+            arrays = [leaf.find_each(observations) for leaf in self.leaves]
             return self._joined(arrays, (len(observations),))
-        except ValueError:  # say what is wrong with one of them, and not with their stack
+        except (TypeError, ValueError):  # say what is wrong with one of them, and not with their stack
             return np.array([self.encode_one(one) for one in observations])
 
     def _joined(self, arrays: Sequence[Array], batch: tuple[int, ...]) -> Array:
         vector = np.empty((*batch, self.width), np.float32)
         for leaf, array, columns in zip(self.leaves, arrays, self._columns, strict=True):
             leaf.encode(array, vector[..., columns])
-        if not np.isfinite(vector).all():
+        if not (math.isfinite(np.vdot(vector, vector)) or np.isfinite(vector).all()):  # the first is quicker
             parts = zip(self.leaves, self._columns, strict=True)
             name = next(leaf.name for leaf, columns in parts if not np.isfinite(vector[..., columns]).all())
             raise ValueError(f"{name} holds a NaN, an infinity or a number too large for float32")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
 import warnings
 from collections.abc import Sequence
+from copy import deepcopy
 
 import numpy as np
 
@@ -20,21 +20,25 @@ from minitensor.rl.rounds import Rounds
 
 def _advance(places: Sequence[Place], steps: Steps, columns: Columns) -> tuple[list[Episode], int]:
     """Move the places past the steps. Returns the episodes that ended, and how many were cut short."""
-    ended, cut_short = [], 0
-    for row in steps.rows.tolist():
-        reward, terminated, truncated, success, begins, copy = row[columns.scalars]
+    ended, cut_short, rows = [], 0, np.asarray(steps.rows)
+    last_rows = {}  # of each copy whose episode goes on
+    parts = range(len(rows)), rows[:, columns.action].tolist(), *rows[:, columns.scalars].T.tolist()
+    for at, action, reward, terminated, truncated, success, begins, copy in zip(*parts, strict=True):
         place = places[int(copy)]
         if begins and place.length:
             cut_short += 1
             place.clear()
         place.length, place.total_reward = place.length + 1, place.total_reward + reward
-        place.latest = row[columns.next_state]
+        last_rows[copy] = at
         if place.length <= LONGEST_REPLAYED_EPISODE:
-            place.actions.append(row[columns.action])
+            place.actions.append(action)
         if terminated or truncated:
             ended.append(Episode(place.total_reward, place.length, None if success == NOT_SAID else success))
             place.episodes += 1
             place.clear()
+            del last_rows[copy]
+    for copy, at in last_rows.items():
+        places[int(copy)].latest = rows[at, columns.next_state].tolist()
     return ended, cut_short
 
 
@@ -84,7 +88,7 @@ class Feed:
     def _start(self, steps: int) -> None:
         places = None
         if not self._in_place:
-            places = copy.deepcopy(self._places)
+            places = deepcopy(self._places)
             _advance(places, self._current, self._columns)
         most = self._rounds.most_ticks
         try:

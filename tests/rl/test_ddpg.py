@@ -219,7 +219,7 @@ def test_divergence_is_an_error_and_never_an_action():
     agent = filled(DDPG(*SPACES, hidden=[4]))
     agent.critic[0].weight[0, 0] = np.nan
     with pytest.raises(FloatingPointError, match="critic_loss is nan"):
-        agent.update()
+        agent.update(2)  # the first spreads it through the critic, and the second to the actor
     with pytest.raises(FloatingPointError, match="NaN action"):
         agent.act(np.zeros(3), explore=False)
 

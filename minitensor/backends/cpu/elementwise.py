@@ -47,6 +47,7 @@ FLOOR_DIVIDE, REMAINDER, POWER, FLOOR = function_codes("map", "floor_divide", "r
 SQRT, EXP, LOG, LOG1P, TANH, SIN, COS = function_codes(
     "map", "sqrt", "exp", "log", "log1p", "tanh", "sin", "cos"
 )
+_FEW, _PLAIN = 16, sum(1 << code for code in (COPY, ADD, SUBTRACT, MULTIPLY))
 _ONE_AT_A_TIME = sum(
     1 << code
     for code in (AND, OR, XOR, FLOOR_DIVIDE, REMAINDER, POWER, FLOOR, SQRT, EXP, LOG, LOG1P, SIN, COS)
@@ -144,8 +145,37 @@ def _commonest(function: int, out: Pointer, a: Pointer, b: Pointer, count: int) 
     return int(whole)
 
 
+@inlined
+def _element(operand: Record, at: int, zero: Scalar, dtype: int) -> Scalar:
+    if operand.address == 0:
+        return convert(operand.integer, zero) if dtype == I64 else convert(operand.real, zero)
+    return pointer(operand.address, zero)[at * operand.strides[0]]
+
+
+@inlined
+def _in_place(operand: Record, dtype: int) -> bool:
+    return bool(operand.address == 0 or (operand.ndim == 1 and operand.dtype == dtype))
+
+
+@pasted
+def _few(op: Record, zero: Scalar, dtype: int) -> bool:
+    """Plain arithmetic on a handful of elements, where staging would be most of the work. If it did it."""
+    function, result, first, last = op.function, op.operands[0], op.operands[1], op.operands[op.count - 1]
+    if result.size > _FEW or not _PLAIN >> function & 1:
+        return False
+    if not (_in_place(result, dtype) and _in_place(first, dtype) and _in_place(last, dtype)):
+        return False
+    for i in range(result.size):
+        a, b = _element(first, i, zero, dtype), _element(last, i, zero, dtype)
+        value = a * b if function == MULTIPLY else a + b if function == ADD else a - b
+        pointer(result.address, zero)[i * result.strides[0]] = a if function == COPY else value
+    return True
+
+
 @pasted
 def _map(op: Record, scratch: int, zero: Scalar, dtype: int) -> int:
+    if _few(op, zero, dtype):
+        return 0
     function, result, spare = op.function, op.operands[0], scratch + 4 * _SLOT_BYTES
     zeros = splat(zero)
     a = b = c = out = pointer(scratch, zero)

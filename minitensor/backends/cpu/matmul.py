@@ -13,6 +13,7 @@ from minitensor.backends.cpu.matmul_sparse import (
     SLICE,
     is_finite,
     list_non_zeros,
+    panels_read,
     sparse_product,
 )
 from minitensor.backends.cpu.matmul_thin import THIN, add_outer_product, by_columns, by_dots, by_rows
@@ -44,8 +45,8 @@ from minitensor.backends.cpu.vector import (
 BLOCK_ROWS = 132  # of a, which stay in L2 while every strip meets them
 BLOCK_STRIPS = 16  # of b, which are packed once and stay in L2 or L3 while every block of a meets them
 
-# The cost of the sparse loop, in dense multiply-adds of one vector: for a non-zero, and for a slice of a row.
-_NON_ZERO_COST, _SLICE_COST = 1.4 * STRIP, 6 * STRIP
+# The cost of the sparse loop for each panel, in dense multiply-adds: for a non-zero, and for a row's slice.
+_NON_ZERO_COST, _SLICE_COST = 1.4, 6
 
 _COPY_STRIDE = DEPTH + 32  # at most; a power of two would put every row in the same few cache sets
 _LISTS_AT = BLOCK_ROWS * _COPY_STRIDE * 8
@@ -67,7 +68,7 @@ def _with_close_rows(a: Matrix, rows: int, depth: int, room: Pointer) -> Matrix:
 @pasted
 def _pack(strip: Pointer, b: Matrix, depth: int, width: int) -> None:
     lanes = lane_count(strip)
-    for panel in range(width // lanes, STRIP):  # those that b will not fill
+    for panel in range(width // lanes, panels_read(width, lanes)):  # those that b will not fill
         for k in range(depth):
             store(strip, (panel * DEPTH + k) * lanes, zeros_for(strip))
     copy_block(Matrix(strip, lanes, DEPTH * lanes), b, depth, width)
@@ -90,7 +91,8 @@ def _one_depth(product: Product, scratch: int, lists: int | None) -> None:
             if i == 0:
                 _pack(strip, corner(b, 0, j), depth, width)
             dense_cost = (width + lanes - 1) // lanes * rows * depth
-            if lists is not None and sparse_cost < dense_cost and is_finite(strip, depth):
+            is_cheaper = sparse_cost * panels_read(width, lanes) < dense_cost
+            if lists is not None and is_cheaper and is_finite(strip, depth, width):
                 sparse_product(block, rows, depth, lists, strip, width, own_ending)
             else:
                 dense_product(block, rows, depth, strip, width, own_ending)
@@ -141,20 +143,29 @@ def _tanh_runs(product: Product) -> tuple[int, int]:
     return (1, m * n) if product.ending.out.row_stride == n else (m, n)
 
 
+@inlined
+def _turned(matrix: Matrix, rows: int, columns: int, scratch: int) -> Matrix:
+    """A copy with contiguous rows."""
+    room = pointer(scratch, np.float32(0))
+    for i in range(rows):
+        for j in range(columns):
+            room[i * columns + j] = matrix.start[i * matrix.row_stride + j * matrix.column_stride]
+    return Matrix(room, columns, 1)
+
+
 def matmul_float32(op: Record, scratch: int) -> int:
     a, b, ending, m, n, k = product = _product(op, np.float32(0))
     same_rows = ending.addend.row_stride == ending.out.row_stride
     in_place = ending.adds and op.operands[3].address == op.operands[0].address and same_rows
     if k == 1 and b.column_stride == 1 and in_place and op.function == IDENTITY:
         add_outer_product(ending.out, a, b.start, m, n)
+    elif n <= THIN < min(m, k) and a.column_stride == 1 != b.row_stride and k <= _WIDEST_TURNED:
+        turned = _turned(Matrix(b.start, b.column_stride, b.row_stride), n, k, scratch)  # an input's gradient
+        by_dots(Product(a, Matrix(turned.start, 1, k), ending, m, n, k))
     elif b.column_stride == 1 and n > 1 and min(m, k) <= THIN:
         by_rows(product)
     elif k <= THIN < n <= _WIDEST_TURNED:  # a first layer on a few inputs: b is small enough to turn by hand
-        room = pointer(scratch, np.float32(0))
-        for p in range(k):
-            for j in range(n):
-                room[p * n + j] = b.start[p * b.row_stride + j * b.column_stride]
-        by_rows(Product(a, Matrix(room, n, 1), ending, m, n, k))
+        by_rows(Product(a, _turned(b, k, n, scratch), ending, m, n, k))
     elif a.column_stride == 1 and b.row_stride == 1 and min(m, n) <= THIN:
         by_dots(product)
     elif n <= THIN and a.row_stride == 1:

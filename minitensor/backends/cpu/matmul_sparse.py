@@ -73,15 +73,21 @@ def _across(strip: Pointer, at: int, step: int) -> tuple[Lanes, ...]:
     return load(strip, at), load(strip, at + step), load(strip, at + 2 * step), load(strip, at + 3 * step)
 
 
+@inlined
+def panels_read(width: int, lanes: int) -> int:
+    """Half a strip has a loop of its own: with AVX-512 it is a whole layer of 64."""
+    return STRIP if width > STRIP // 2 * lanes else STRIP // 2
+
+
 @helper
-def is_finite(strip: Pointer, depth: int) -> bool:
+def is_finite(strip: Pointer, depth: int, width: int) -> bool:
     """Zero times a NaN or an infinity is a NaN, and may not be skipped."""
-    lanes, zeros = lane_count(strip), zeros_for(strip)
-    c0 = c1 = c2 = c3 = zeros
-    for k in range(depth):
-        b0, b1, b2, b3 = _across(strip, k * lanes, DEPTH * lanes)
-        c0, c1, c2, c3 = c0 + b0, c1 + b1, c2 + b2, c3 + b3
-    return bool(lane_sum((c0 + c1 + c2 + c3) * 0) == 0)
+    lanes = lane_count(strip)
+    c0 = c1 = zeros_for(strip)
+    for panel in range(0, panels_read(width, lanes), 2):
+        for k in range(panel * DEPTH, panel * DEPTH + depth):
+            c0, c1 = c0 + load(strip, k * lanes), c1 + load(strip, (DEPTH + k) * lanes)
+    return bool(lane_sum((c0 + c1) * 0) == 0)
 
 
 @helper
@@ -90,6 +96,7 @@ def sparse_product(
 ) -> None:
     """a (rows, depth), with contiguous rows, times a strip (depth, width)."""
     lanes, zeros = lane_count(strip), zeros_for(strip)
+    is_half = panels_read(width, lanes) < STRIP
     for first in range(0, depth, SLICE):
         b = advance(strip, first * lanes)
         for i in range(rows):
@@ -97,6 +104,10 @@ def sparse_product(
             positions = pointer(_list_of(scratch, rows, i, first), np.uint8(0))
             partial = advance(pointer(scratch, strip[0]), i * STRIP * lanes)
             c0, c1, c2, c3 = _across(partial, 0, lanes) if first else (zeros, zeros, zeros, zeros)
+            while is_half and positions[0] != _END:
+                k, positions = np.int64(positions[0]), advance(positions, 1)
+                c0 = multiply_add(row[k], load(b, k * lanes), c0)
+                c1 = multiply_add(row[k], load(b, (DEPTH + k) * lanes), c1)
             while positions[0] != _END:
                 k, positions = np.int64(positions[0]), advance(positions, 1)
                 factor, (b0, b1, b2, b3) = row[k], _across(b, k * lanes, DEPTH * lanes)

@@ -27,6 +27,7 @@ from minitensor.functions import zeros
 from minitensor.nn.layer import Layer
 from minitensor.nn.sequential import MLP
 from minitensor.optim.adam import Adam
+from minitensor.optim.clipping import clip_grad_norm
 from minitensor.optim.optimizer import Optimizer
 from minitensor.parameter import Parameter
 from minitensor.random import drawing_from, new_stream, randint
@@ -239,6 +240,13 @@ class Agent(ABC):
             self.observe(before[at], action, reward, after[at], bool(terminated), bool(truncated), info)
 
     # Learning
+
+    def _descend(self, *optimizers: Optimizer, max_norm: float | None = None) -> None:
+        """Step along the gradients. They are all taken first, so that ranks exchange them in one message."""
+        for optimizer in optimizers:
+            if max_norm is not None:
+                clip_grad_norm(optimizer._parameters, max_norm)
+            optimizer.step()
 
     def _decay_learning_rates(self) -> None:
         """In a few hundred stairs, since setting a rate costs as much as a small update."""

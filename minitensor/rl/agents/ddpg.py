@@ -99,11 +99,11 @@ class DDPG(OffPolicyAgent):
 
     def _learn(self, batch: Transitions, actor_too: bool = True) -> tuple[Tensor, ...]:
         critic_loss, errors = self._critic_gradient(batch, self._critic_target(batch))
-        self.critic_optimizer.step()
         if not actor_too:
+            self._descend(self.critic_optimizer)
             return errors, critic_loss
         actor_loss = self._actor_gradient(batch.inputs)
-        self.actor_optimizer.step()
+        self._descend(self.critic_optimizer, self.actor_optimizer)
         return errors, critic_loss, actor_loss
 
     def _next_value(self, next_inputs: Tensor) -> Tensor:

@@ -12,7 +12,6 @@ from minitensor.experiment.settings import defaults, setting
 from minitensor.functions import arange
 from minitensor.nn.layer import Layer
 from minitensor.nn.sequential import MLP, Sequential
-from minitensor.optim.clipping import clip_grad_norm
 from minitensor.rl.agents.agent import Network
 from minitensor.rl.agents.off_policy import OffPolicyAgent, OffPolicySettings, Transitions
 from minitensor.rl.agents.q_networks import Dueling, for_ranking, with_noise
@@ -101,8 +100,7 @@ class DQN(OffPolicyAgent):
 
     def _learn(self, batch: Transitions, actor_too: bool = True) -> tuple[Tensor, ...]:
         loss, errors = self._critic_gradient(batch, self._critic_target(batch))
-        clip_grad_norm(self.critic.parameters(), self.settings.max_grad_norm)
-        self.critic_optimizer.step()
+        self._descend(self.critic_optimizer, max_norm=self.settings.max_grad_norm)
         return errors, loss
 
     def _critic_target(self, batch: Transitions) -> Tensor:

@@ -24,7 +24,6 @@ from minitensor.nn.layer import Layer
 from minitensor.nn.linear import Linear
 from minitensor.nn.losses import MSELoss
 from minitensor.nn.sequential import MLP, Sequential
-from minitensor.optim.clipping import clip_grad_norm
 from minitensor.optim.optimizer import Optimizer
 from minitensor.parameter import Parameter
 from minitensor.random import drawing_from
@@ -183,17 +182,16 @@ class OnPolicyAgent(Agent):
 
     def _critic_step(self, batch: Rollout) -> None:
         self._critic_gradient(batch)
-        clip_grad_norm(self.critic.parameters(), self.settings.max_grad_norm)
-        self.critic_optimizer.step()
+        self._descend(self.critic_optimizer, max_norm=self.settings.max_grad_norm)
 
     def _actor_step(self, batch: Rollout) -> None:
         self._actor_gradient(batch)
-        clip_grad_norm(self.actor.parameters(), self.settings.max_grad_norm)
-        self.actor_optimizer.step()
+        self._descend(self.actor_optimizer, max_norm=self.settings.max_grad_norm)
 
     def _both_steps(self, batch: Rollout) -> None:
-        self._actor_step(batch)
-        self._critic_step(batch)
+        self._actor_gradient(batch)
+        self._critic_gradient(batch)
+        self._descend(self.actor_optimizer, self.critic_optimizer, max_norm=self.settings.max_grad_norm)
 
     def _on_rollout(self, learn: Callable[[Rollout], None]) -> None:
         self._recorded_step(learn, None)

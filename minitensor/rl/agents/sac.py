@@ -74,14 +74,13 @@ class SAC(OffPolicyAgent):
     def _learn(self, batch: Transitions, actor_too: bool = True) -> tuple[Tensor, ...]:
         temperature = exp(self.log_temperature)
         critic_loss, errors = self._critic_gradient(batch, temperature)
-        self.critic_optimizer.step()
         if not actor_too:
+            self._descend(self.critic_optimizer)
             return errors, critic_loss
         actor_loss, entropy = self._actor_gradient(batch.inputs, temperature)
-        self.actor_optimizer.step()
         # Loss: log α · (entropy − target), so α rises while the entropy is too low.
         self.log_temperature.grad += entropy - self.settings.target_entropy * self._actions.width
-        self.temperature_optimizer.step()
+        self._descend(self.critic_optimizer, self.actor_optimizer, self.temperature_optimizer)
         return errors, critic_loss, actor_loss, entropy, temperature
 
     def _critic_gradient(self, batch: Transitions, temperature: Tensor) -> tuple[Tensor, Tensor]:

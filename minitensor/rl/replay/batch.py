@@ -38,7 +38,7 @@ class Batch(Fields):
         super().__init__(chains[0], columns)
         self.slots = slots  # (batch,), for `prioritize`
         self.weight = weight[:, None]  # of each transition's loss, to undo the bias of priorities
-        self._first_reward = self.reward.copy()  # one step's, whatever is added below
+        self._first_reward = self.reward.copy() if len(chains) > 1 else self.reward  # one step's
         self.discount = gamma - gamma * self.terminated
         for step in range(1, len(chains)):
             later, goes_on = Fields(chains[step], columns), exists[step][:, None] & (self.terminated == 0)
