@@ -76,10 +76,17 @@ def fuse(ops: Sequence[Op], results: Collection[Buffer]) -> list[Op]:
     return fused
 
 
-def assign_memory(ops: Sequence[Op], results: Collection[Buffer]) -> None:
-    """Give each intermediate its memory, reusing what is finished with so that a step stays in cache."""
+def assign_memory(ops: Sequence[Op], results: Collection[Buffer], threads: Sequence[int] = ()) -> None:
+    """Give each intermediate its memory, reusing what is finished with so that a step stays in cache.
+
+    If each op has its thread, one reuses only what it alone has used, so that reuse never makes it wait.
+    """
+    threads, users = threads or [0] * len(ops), defaultdict(set)
+    for op, thread in zip(ops, threads, strict=True):
+        for view in op.views():
+            users[view.buffer].add(thread)
     last_use = {view.buffer: position for position, op in enumerate(ops) for view in op.views()}
-    free: defaultdict[int, list[Any]] = defaultdict(list)
+    free: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
     for buffer in results:
         if buffer.memory is None:
             buffer.memory = buffer.backend.allocate(buffer.nbytes)
@@ -87,8 +94,9 @@ def assign_memory(ops: Sequence[Op], results: Collection[Buffer]) -> None:
         buffers = dict.fromkeys(view.buffer for view in op.views() if view.buffer.owner is not None)
         for buffer in buffers:
             if buffer.memory is None:
-                spare = free[buffer.nbytes]
+                spare = free[threads[position], buffer.nbytes]
                 buffer.memory = spare.pop() if spare else buffer.backend.allocate(buffer.nbytes)
         for buffer in buffers:
-            if last_use[buffer] == position and buffer not in results and buffer.backend.reuses_intermediates:
-                free[buffer.nbytes].append(buffer.memory)
+            is_done = last_use[buffer] == position and buffer not in results
+            if is_done and len(users[buffer]) == 1 and buffer.backend.reuses_intermediates:
+                free[threads[position], buffer.nbytes].append(buffer.memory)

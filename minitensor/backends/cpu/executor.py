@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from minitensor.backends import ops
-from minitensor.backends.cpu import kernels, sharing
+from minitensor.backends.cpu import kernels, sharing, strands
 from minitensor.backends.cpu.pacing import Pacer
 from minitensor.backends.cpu.team import team
 from minitensor.backends.ops import Op
@@ -16,11 +16,20 @@ from minitensor.backends.ops import Op
 _WORK_A_THREAD = 2**20  # multiply-adds, or about 20 µs
 
 
+def _placed(program: Sequence[Op], threads: int) -> list[sharing.Placed]:
+    """Strands beat rows only where they keep both threads busy. Planning them takes quadratic time."""
+    if threads == 2 and len(program) < 1000 and (found := strands.schedule(program, threads)).speedup > 1.8:
+        return found.placed
+    return sharing.by_rows(program, threads)
+
+
 class _Job:
     """A Program's shares, laid out as loops.py reads them."""
 
     def __init__(self, program: Sequence[Op], threads: int) -> None:
-        self._shares = [(kernels.instructions(own), cues) for own, cues in sharing.share(program, threads)]
+        self._placed = _placed(program, threads)  # it owns memory
+        shares = sharing.share(self._placed, threads)
+        self._shares = [(kernels.instructions(own), cues) for own, cues in shares]
         words = [word for own, cues in self._shares for word in (own.ctypes.data, len(own), cues.ctypes.data)]
         self._words = np.array([threads, len(program) + 1, *words], np.int64)
         self.address: int = self._words.ctypes.data

@@ -16,11 +16,14 @@ import numpy as np
 
 from minitensor.backends.cpu.loops import NEEDS, NUMBER, PUBLISHES
 from minitensor.backends.dtypes import Array
-from minitensor.backends.memory import View
+from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op, Operand
 
 _LEAST_ROWS = 8  # more than a thin product has, so that a piece takes the same loop as the whole
 _ELEMENT_COST = {"map": 8, "reduce": 4, "sgd": 12, "adam": 30}  # in a product's multiply-adds
+CHECKED = ("gather", "scatter")  # they can fail, and run whole on the first thread
+
+Placed = dict[int, Op]  # an op, or its pieces, by thread
 
 
 class Share(NamedTuple):
@@ -68,16 +71,24 @@ def pieces(op: Op, threads: int) -> list[Op]:
     return [op]
 
 
-def _accesses(op: Op) -> Iterator[tuple[int, int, int, bool]]:
-    """(memory, first byte, byte after the last, whether it writes). Intermediates share memories."""
+def by_rows(ops: Sequence[Op], threads: int) -> list[Placed]:
+    return [dict(enumerate(pieces(op, threads))) for op in ops]
+
+
+def writes_lasting(op: Op) -> bool:
+    return any(out.buffer.owner is None for out in op.outputs)
+
+
+def accesses(op: Op) -> Iterator[tuple[Buffer, int, int, bool]]:
+    """(buffer, first byte, byte after the last, whether it writes)"""
     for position, view in enumerate(op.views()):
         reach = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
         first, last = (view.offset + sum(pick(step, 0) for step in reach) for pick in (min, max))
         width = view.dtype.itemsize
-        yield id(view.buffer.memory), first * width, (last + 1) * width, position < len(op.outputs)
+        yield view.buffer, first * width, (last + 1) * width, position < len(op.outputs)
 
 
-def share(ops: Sequence[Op], threads: int) -> list[Share]:
+def share(ops: Sequence[Placed], threads: int) -> list[Share]:
     """Ops are numbered from 1, and a thread's progress is the number of the last one that it has finished."""
     own_ops: list[list[Op]] = [[] for _ in range(threads)]
     cues: list[dict[int, list[int]]] = [{} for _ in range(threads)]  # by the op's number
@@ -93,13 +104,14 @@ def share(ops: Sequence[Op], threads: int) -> list[Share]:
                 cues[other][needed][PUBLISHES] = 1
 
     last_checked = 0  # the last op that can fail; nothing lasting is written until it has passed
-    for number, op in enumerate(ops, start=1):
+    for number, placed in enumerate(ops, start=1):
         touched = []
-        for me, piece in enumerate(pieces(op, threads)):
+        for me, piece in placed.items():
             needs = [0] * threads
-            if any(out.buffer.owner is None for out in op.outputs):
+            if writes_lasting(piece):
                 needs[0] = last_checked
-            for memory, start, stop, writes in _accesses(piece):
+            for buffer, start, stop, writes in accesses(piece):
+                memory = id(buffer.memory)  # which intermediates share
                 touched.append((memory, (start, stop, writes, me)))
                 for (their_start, their_stop, they_write, other), earlier in history[memory].items():
                     if (writes or they_write) and start < their_stop and their_start < stop:
@@ -108,7 +120,7 @@ def share(ops: Sequence[Op], threads: int) -> list[Share]:
             add_cue(me, number, needs)
         for memory, access in touched:  # only now: an op's pieces never depend on each other
             history[memory][access] = number
-        last_checked = number if op.kind in ("gather", "scatter") else last_checked
+        last_checked = number if piece.kind in CHECKED else last_checked
 
     lasts = [max(own, default=0) for own in cues]
     for me in range(threads):

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import minitensor as mt
 from minitensor.backends import limits
-from minitensor.backends.cpu import executor, sharing
+from minitensor.backends.cpu import executor, sharing, strands
 from minitensor.backends.cpu.loops import NEEDS, NUMBER
 from minitensor.backends.cpu.pacing import Pacer
-from minitensor.rl import DDPG
+from minitensor.rl import DDPG, PPO
 from tests.plain_spaces import Box
 from tests.processes import python
 
@@ -45,10 +45,33 @@ def test_any_number_of_threads_gives_the_same_bits(monkeypatch, layer_norm):
         np.testing.assert_equal(trained(layer_norm=layer_norm).state_dict(), as_paced)
 
 
+def as_strands(ops, threads):
+    return strands.schedule(ops, threads).placed
+
+
+def test_strands_give_the_same_bits(monkeypatch):
+    expected = trained().state_dict()
+    monkeypatch.setattr(executor, "_placed", as_strands)
+    force(monkeypatch, 2)
+    np.testing.assert_equal(trained().state_dict(), expected)
+
+
+def test_an_actor_and_its_critic_learn_on_a_thread_each():
+    agent = PPO(Box(-1, 1, 3), Box(-1, 1, 1), rollout=256, batch_size=256, epochs=1)
+    for state in np.random.default_rng(0).normal(size=(256, 3)):
+        agent.observe(state, [0.0], 1.0, state, False)
+    agent.update()
+    ops = program_of(agent._recorded_step).ops
+    placed = executor._placed(ops, 2)
+    assert [len(op) for op in placed] == [1] * len(ops)
+    wide = [thread for op in placed for thread in op if op[thread][:2] == ("matmul", "gate")]
+    assert sorted(wide) == [0, 0, 1, 1]
+
+
 def test_a_forward_pass_needs_no_wait():
     step = mt.capture(mt.MLP([20, 64, 64, 64, 3]).predict)
     step(mt.ones((64, 20)))
-    for own, cues in sharing.share(program_of(step).ops, 2):
+    for own, cues in sharing.share(sharing.by_rows(program_of(step).ops, 2), 2):
         assert len(own) == 4
         assert not cues[:-1, NEEDS:].any()
 
@@ -78,13 +101,14 @@ STATEMENTS = [
 ]
 
 
+@pytest.mark.parametrize("place", [sharing.by_rows, as_strands])
 @settings(max_examples=60)
 @given(
     lines=st.lists(st.tuples(st.sampled_from(STATEMENTS), st.permutations(range(3))), min_size=2, max_size=8),
     threads=st.integers(2, 4),
     seed=st.integers(0, 99),
 )
-def test_the_cues_are_enough_whatever_the_timing(lines, threads, seed):
+def test_the_cues_are_enough_whatever_the_timing(place, lines, threads, seed):
     random = np.random.default_rng(seed)
     start = random.normal(size=(3, 40, 40)) / 4
     tensors = [mt.Tensor(values, "float64") for values in start]
@@ -98,12 +122,14 @@ def test_the_cues_are_enough_whatever_the_timing(lines, threads, seed):
     expected = [tensor.numpy() for tensor in tensors]
     for tensor, values in zip(tensors, start, strict=True):
         tensor[...] = values
-    run_in_the_worst_order(sharing.share(program_of(step).ops, threads), random)
+    run_in_the_worst_order(sharing.share(place(program_of(step).ops, threads), threads), random)
     np.testing.assert_allclose([tensor.numpy() for tensor in tensors], expected, atol=1e-9)
 
 
+@pytest.mark.parametrize("place", [sharing.by_rows, as_strands])
 @pytest.mark.parametrize("threads", [1, 2, 3])
-def test_a_bad_index_stops_every_thread_at_the_same_op(monkeypatch, threads):
+def test_a_bad_index_stops_every_thread_at_the_same_op(monkeypatch, threads, place):
+    monkeypatch.setattr(executor, "_placed", place)
     force(monkeypatch, threads)
     before, after, index, table = mt.zeros(99), mt.zeros(99), mt.zeros((), "int64"), mt.ones((5, 99))
 
