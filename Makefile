@@ -38,5 +38,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[$*,viz,onnx]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*,viz,onnx,mpi]"
 	touch $@ $(VENV)/.installed

@@ -20,9 +20,9 @@ from timing import machine
 import minitensor as mt
 from minitensor.envs import make
 from minitensor.experiment import checkpoint
-from minitensor.rl.collection import feeding
+from minitensor.rl.collection import Origin, feeding
 from minitensor.rl.configuration import Configuration
-from minitensor.rl.loop import Loop
+from minitensor.rl.lockstep import LockstepLoop
 from minitensor.rl.schedule import LoopSettings
 from minitensor.rl.training import make_agent
 
@@ -50,11 +50,11 @@ def checkpoint_cost(out: str) -> None:
     with make.opened("FetchPush-v4", {}) as env, contextlib.ExitStack() as stack:
         plan = Configuration("FetchPush-v4", None, {"steps": 10**6}).plan(env, env)
         settings, (agent, schedule) = LoopSettings.among(plan.values), make_agent(plan, env, make.spaces(env))
-        feed = stack.enter_context(feeding(agent, "FetchPush-v4", {}, env, settings, schedule, 0))
+        feed = stack.enter_context(feeding(agent, Origin("FetchPush-v4", {}, env), settings, schedule.every))
         episodes = [feed.take(schedule.every) for _ in range(50 * settings.envs // schedule.every)]
         for steps in itertools.islice(itertools.cycle(episodes), settings.steps // schedule.every):
             agent._observe_steps(steps)
-        loop = Loop(env, agent, settings, schedule, feed)
+        loop = LockstepLoop(env, agent, settings, schedule, feed)
         times = []
         for _ in range(7):
             began = time.perf_counter()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 MOST_THREADS = 64
+place_on_machine: int | None = None  # among a job's ranks, which take the machine's GPUs in turn
 _GROUPS, _CGROUP_ROOT, _MEMINFO = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"), Path("/proc/meminfo")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -12,6 +12,8 @@ from minitensor.backends.dtypes import Array, DType
 from minitensor.backends.memory import Shape, View
 from minitensor.backends.ops import Op
 
+HOST = "host"  # the kind of an op that no backend sees: a Program is cut there
+
 
 class Recording:
     """The ops of one captured call. None of them runs until the Program does."""
@@ -19,6 +21,7 @@ class Recording:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.ops: list[Op] = []
+        self.host_calls: dict[View, Callable[[Array], object]] = {}  # by the view that each works on
         self.identity = object()  # marks intermediates, which must not keep the op list alive
 
 
@@ -86,6 +89,23 @@ def emit(op: Op) -> None:
         backend.execute(op)
     else:
         recording.ops.append(op)
+
+
+def call_with_array(function: Callable[[Array], object], view: View) -> None:
+    backend = view.buffer.backend
+    function(array := backend.native_array(view) if backend.is_host else backend.read(view))
+    if not backend.is_host:
+        backend.write(view, array)
+
+
+def on_host(function: Callable[[Array], object], view: View) -> None:
+    """Let Python change a fresh, contiguous tensor in place. A Program stops for that at every replay."""
+    recording = _active.get()
+    if recording is None:
+        call_with_array(function, view)
+    elif view.size:
+        recording.host_calls[view] = function
+        recording.ops.append(Op(HOST, "", view.dtype, (view,), ()))
 
 
 def constant(backend: Backend, values: Array) -> View:

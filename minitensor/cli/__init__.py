@@ -69,7 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _COMMANDS[args.command].run(args)
     except KeyboardInterrupt:
-        print("minitensor: interrupted", file=sys.stderr)
+        from minitensor.rl.parallel.launcher import launched
+
+        print("minitensor: interrupted\n" * (not launched()[0]), end="", file=sys.stderr)
         return 130
     except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

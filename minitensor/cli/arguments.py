@@ -50,7 +50,8 @@ def add_configuration(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--algo",
         metavar="NAME",
-        help="ddpg, td3, sac, d4pg, dqn, rainbow, reinforce, a2c, ppo or trpo; default: as suits the spaces",
+        help="ddpg, td3, sac, d4pg, dqn, rainbow, reinforce, a2c, ppo, trpo, a3c, impala or ga3c; "
+        "default: as suits the spaces",
     )
     parser.add_argument(
         "--preset", metavar="NAME", help="default (tuned for time) or reference (as published)"

@@ -30,13 +30,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from minitensor.experiment.progress import time_spent
     from minitensor.rl import train
+    from minitensor.rl.parallel.launcher import launched
 
+    rank, ranks = launched() if arguments.assignments(args).get("mpi", True) else (0, 1)
+    if args.seeds and ranks > 1:
+        raise ValueError("--seeds starts its own processes: leave out mpiexec, or give each job one --seed")
     if args.seeds:
         seeds.train_each(args)
         return
     settings = {"progress": True, **arguments.settings_in(args)}
     settings |= {name: value for name in ("out", "config") if (value := getattr(args, name)) is not None}
     finished = train(args.env, **settings)
+    if rank:
+        return
     if finished.metrics:
         print(f"trained in {time_spent(finished.metrics[-1])}")
     print(f"To score it: minitensor eval {shlex.quote(str(finished.folder))}")

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from minitensor import state
 from minitensor.envs.spaces import Observations
 from minitensor.functions import concat, maximum, ones, sqrt, zeros
 from minitensor.tensor import Tensor
+
+# From the count, mean and variance of one process's rows to those of all the processes' rows.
+Pool = Callable[[int, Tensor, Tensor], tuple[int, Tensor, Tensor]]
 
 
 class Normalizer:
@@ -19,14 +23,16 @@ class Normalizer:
         self.mean, self.variance = zeros(width, "float64"), zeros(width, "float64")
         self.shift, self.scale = zeros(width), ones(width)
 
-    def update(self, rows: Tensor) -> None:
+    def update(self, rows: Tensor, pool: Pool | None = None) -> None:
         """Merge in rows (n, width) by Chan's formula, which never subtracts two large squares."""
         if not rows.size:
             return
         features = rows.T.astype("float64")  # (width, n): long rows suit the kernels
-        self.count += len(rows)
-        share, mean = len(rows) / self.count.astype("float64"), features.mean(axis=1)
-        gap, spread = mean - self.mean, ((features - mean[:, None]) ** 2).mean(axis=1)
+        mean = features.mean(axis=1)
+        own = len(rows), mean, ((features - mean[:, None]) ** 2).mean(axis=1)
+        count, mean, spread = pool(*own) if pool else own
+        self.count += count
+        share, gap = count / self.count.astype("float64"), mean - self.mean
         self.variance[...] = (1 - share) * (self.variance + share * gap**2) + share * spread
         self.mean += share * gap
         self.shift[...], self.scale[...] = self.mean, 1 / maximum(sqrt(self.variance), self._min_std)
@@ -52,11 +58,11 @@ class NetworkInput:
     def describe(self) -> dict[str, Any]:
         return {"clip": self._clip, "min_std": self._min_std, "relative_goal": self._relative_goal}
 
-    def update(self, vectors: Tensor) -> None:
+    def update(self, vectors: Tensor, pool: Pool | None = None) -> None:
         layout = self.observations
-        self.observation.update(vectors[:, layout.proper])
+        self.observation.update(vectors[:, layout.proper], pool)
         # Relabelling makes goals out of achieved goals, so the statistics cover both.
-        self.goal.update(concat([vectors[:, layout.desired], vectors[:, layout.achieved]]))
+        self.goal.update(concat([vectors[:, layout.desired], vectors[:, layout.achieved]]), pool)
 
     def __call__(self, vectors: Tensor) -> Tensor:
         """(batch, observations.width) to (batch, width)"""

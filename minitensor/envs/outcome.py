@@ -23,11 +23,25 @@ def success_in(info: Mapping[str, Any]) -> float | None:
     return None if value is None else float(np.all(value))
 
 
+class Tally(NamedTuple):
+    """Sums over episodes, so that several processes can add theirs up."""
+
+    episodes: float = 0
+    returns: float = 0
+    successes: float = 0
+    judged: float = 0  # episodes that said whether they were a success
+
+    @classmethod
+    def of(cls, episodes: Sequence[Episode]) -> Tally:
+        said = [episode.success for episode in episodes if episode.success is not None]
+        return cls(len(episodes), sum(episode.total_reward for episode in episodes), sum(said), len(said))
+
+    def averages(self) -> tuple[float | None, float | None]:
+        """The mean return and the success rate. Some environments report success only when it happens."""
+        if not self.episodes:
+            return None, None
+        return self.returns / self.episodes, self.successes / self.episodes if self.judged else None
+
+
 def averages(episodes: Sequence[Episode]) -> tuple[float | None, float | None]:
-    """The mean return and the success rate. Some environments report success only when it happens."""
-    if not episodes:
-        return None, None
-    reported = any(episode.success is not None for episode in episodes)
-    successes = sum(episode.success or 0 for episode in episodes)
-    total = sum(episode.total_reward for episode in episodes)
-    return total / len(episodes), successes / len(episodes) if reported else None
+    return Tally.of(episodes).averages()

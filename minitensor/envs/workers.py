@@ -84,7 +84,8 @@ class Workers:
         self._pids: list[int] = []
         self._statuses: dict[int, int] = {}  # of those that have ended
         self._failure: WorkerError | None = None
-        self._ready = False
+        self._ready, self._checked_at = False, 0.0
+        self._seen, self._silence = self._beats.copy(), np.zeros(count)  # beats, and seconds without one
         _flush()  # or each child would print it again
         try:
             for number in range(count):
@@ -144,22 +145,32 @@ class Workers:
                 self._failure = failure
         raise self._failure
 
+    def check(self) -> None:
+        """Without waiting: raise if a worker that was asked has failed, or has hung."""
+        if time.monotonic() - self._checked_at >= _GLANCE_SECONDS:
+            self._checked_at = time.monotonic()
+            self._look(range(len(self._pipes)), 0)
+
+    def _look(self, busy: Sequence[int], patience: float) -> dict[int, Any]:
+        """The answers that have come. Silence is counted in glances, so that time suspended is no hang."""
+        ready, answers = wait([self._pipes[number] for number in busy], patience), {}
+        self._silence = np.where(self._beats == self._seen, self._silence + _GLANCE_SECONDS * (not ready), 0)
+        self._seen = self._beats.copy()
+        for number in busy:
+            if self._pipes[number] in ready or self._has_ended(number):
+                answers[number] = self._answer(number)
+            elif self._silence[number] >= self._timeout:
+                raise WorkerError(
+                    f"worker {number} has not finished a step in {self._timeout:g} s. If the environment "
+                    "is only slow, raise worker_timeout"
+                )
+        return answers
+
     def _wait_for_answers(self) -> list[Any]:
         answers: dict[int, Any] = {}
-        # Counted in glances and not by the clock, so that time spent suspended is no hang.
-        beats, silence = self._beats.copy(), np.zeros(len(self._pipes))
         while busy := [number for number in range(len(self._pipes)) if number not in answers]:
-            ready = wait([self._pipes[number] for number in busy], _GLANCE_SECONDS)
-            silence = np.where(self._beats == beats, silence + _GLANCE_SECONDS * (not ready), 0)
-            beats = self._beats.copy()
-            for number in busy:
-                if self._pipes[number] in ready or self._has_ended(number):
-                    answers[number] = self._answer(number)
-                elif silence[number] >= self._timeout:
-                    raise WorkerError(
-                        f"worker {number} has not finished a step in {self._timeout:g} s. If the environment "
-                        "is only slow, raise worker_timeout"
-                    )
+            answers |= self._look(busy, _GLANCE_SECONDS)
+        self._silence[...] = 0
         return [answers[number] for number in range(len(self._pipes))]
 
     def _answer(self, number: int) -> Any:

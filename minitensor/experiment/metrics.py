@@ -16,7 +16,8 @@ from minitensor.experiment.folder import METRICS_FILE
 Metrics = dict[str, float | None]  # None where nothing was measured
 _OUR_EVENTS = ".minitensor"
 COUNTS = ("step", "episodes", "updates")
-ACTIVITIES = ("simulation", "inference", "learning", "waiting")  # each has a column, <activity>_seconds
+# Each has a column, <activity>_seconds.
+ACTIVITIES = ("simulation", "inference", "learning", "communication", "waiting")
 
 
 def _lines(rows: Iterable[Iterable[Any]]) -> bytes:

@@ -22,7 +22,7 @@ def scores(mean_return: float | None, success: float | None) -> str:
 def time_spent(row: Metrics) -> str:
     total = row["seconds"] or 0
     shares = {name: (row[f"{name}_seconds"] or 0) / (total or 1) for name in ACTIVITIES}
-    text = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+    text = ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share)
     return f"{total:,.1f} s: {text}" + " (the first two in workers, meanwhile)" * (
         sum(shares.values()) > 1.001
     )

@@ -17,10 +17,12 @@ def stop_as(number: int) -> BaseException:
 
 
 @contextlib.contextmanager
-def deferred_signals(notice: str, react: Callable[[int], object] = int) -> Iterator[list[int]]:
-    """Gives the list of signals so far, and ends by acting on the first. A second Ctrl-C does not wait.
+def deferred_signals(
+    notice: str, react: Callable[[int], object] = int, acts: bool = True
+) -> Iterator[list[int]]:
+    """Gives the list of signals so far, and if it `acts`, ends by acting on the first.
 
-    A signal that the program already ignores or handles is left alone.
+    A second Ctrl-C does not wait. A signal that the program already ignores or handles is left alone.
     """
     received: list[int] = []
 
@@ -30,7 +32,7 @@ def deferred_signals(notice: str, react: Callable[[int], object] = int) -> Itera
             raise KeyboardInterrupt
         received.append(number)
         with contextlib.suppress(OSError):  # print could be in the middle of a line, and refuse
-            os.write(2, f"minitensor: {notice}\n".encode())
+            os.write(2, f"minitensor: {notice}\n".encode() if notice else b"")
 
     defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
     if sys.platform != "win32":
@@ -44,5 +46,5 @@ def deferred_signals(notice: str, react: Callable[[int], object] = int) -> Itera
     finally:
         for number in taken:
             signal.signal(number, defaults[number])  # type: ignore[arg-type]
-    if received:
+    if received and acts:
         raise stop_as(received[0])

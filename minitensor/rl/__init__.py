@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from minitensor.experiment.policy import Policy
 from minitensor.rl.agents.a2c import A2C
+from minitensor.rl.agents.a3c import A3C, GA3C
 from minitensor.rl.agents.d4pg import D4PG
 from minitensor.rl.agents.ddpg import DDPG
 from minitensor.rl.agents.dqn import DQN, Rainbow
+from minitensor.rl.agents.impala import IMPALA
 from minitensor.rl.agents.ppo import PPO
 from minitensor.rl.agents.reinforce import REINFORCE
 from minitensor.rl.agents.sac import SAC
@@ -21,9 +23,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "A2C",
+    "A3C",
     "D4PG",
     "DDPG",
     "DQN",
+    "GA3C",
+    "IMPALA",
     "PPO",
     "REINFORCE",
     "SAC",

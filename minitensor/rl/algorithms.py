@@ -10,10 +10,12 @@ from minitensor.envs.actions import actions_of
 from minitensor.envs.spaces import Observations
 from minitensor.experiment.settings import Settings, setting
 from minitensor.rl.agents.a2c import A2C
+from minitensor.rl.agents.a3c import A3C, GA3C
 from minitensor.rl.agents.agent import Agent
 from minitensor.rl.agents.d4pg import D4PG
 from minitensor.rl.agents.ddpg import DDPG
 from minitensor.rl.agents.dqn import DQN, Rainbow
+from minitensor.rl.agents.impala import IMPALA
 from minitensor.rl.agents.off_policy import OffPolicyAgent
 from minitensor.rl.agents.ppo import PPO
 from minitensor.rl.agents.reinforce import REINFORCE
@@ -21,9 +23,10 @@ from minitensor.rl.agents.sac import SAC
 from minitensor.rl.agents.td3 import TD3
 from minitensor.rl.agents.trpo import TRPO
 from minitensor.rl.replay.hindsight import STRATEGIES
-from minitensor.rl.schedule import LoopSettings, PaceSettings
+from minitensor.rl.schedule import LoopSettings, PaceSettings, QueueSettings, TunerSettings
 
 _AGENTS: tuple[type[Agent], ...] = (DDPG, TD3, SAC, D4PG, DQN, Rainbow, REINFORCE, A2C, PPO, TRPO)
+_AGENTS += (A3C, IMPALA, GA3C)
 ALGORITHMS = {agent.__name__.lower(): agent for agent in _AGENTS}
 
 
@@ -58,8 +61,13 @@ def agent_for(observation_space: Any, action_space: Any) -> tuple[type[Agent], s
 
 
 def groups_of(agent: type[Agent]) -> tuple[type[Settings], ...]:
-    replay = (PaceSettings, ReplaySettings) if issubclass(agent, OffPolicyAgent) else ()
-    return LoopSettings, *replay, agent.settings_type
+    families: dict[type, tuple[type[Settings], ...]] = {
+        OffPolicyAgent: (PaceSettings, ReplaySettings),
+        IMPALA: (QueueSettings,),
+        GA3C: (QueueSettings, TunerSettings),
+    }
+    own = [group for family, groups in families.items() if issubclass(agent, family) for group in groups]
+    return LoopSettings, *own, agent.settings_type
 
 
 def names_of(agent: type[Agent]) -> list[str]:

@@ -18,7 +18,7 @@ from minitensor.experiment.settings_file import can_be_saved, read_config
 from minitensor.rl.agents.agent import Agent
 from minitensor.rl.algorithms import ALGORITHMS, agent_for, agent_named, groups_of, names_of, preset_tables_of
 from minitensor.rl.presets import algo_of_preset, load_preset
-from minitensor.rl.schedule import LoopSettings
+from minitensor.rl.schedule import LoopSettings, TunerSettings
 
 # How a run is carried out. Each is None unless given.
 EXECUTION = {
@@ -39,6 +39,8 @@ FREE = (
     "checkpoint_every",
     "tensorboard",
     "worker_timeout",
+    "queue_size",
+    *TunerSettings.names(),
 )
 _GENERAL = ("env_id", "algo", "preset", *EXECUTION)
 
@@ -164,13 +166,18 @@ class Configuration:
             )
         return Plan(agent, reason, env_name, values)
 
-    def saved(self, backend: str, algo: str, *groups: Settings) -> dict[str, Any]:
-        """What goes into settings.toml. It names the environment only if that name makes it again."""
+    def saved(self, backend: str, plan: Plan, as_built: Settings) -> dict[str, Any]:
+        """What goes into settings.toml. It names the environment only if that name makes it again.
+
+        `as_built` are the agent's settings, which a subclass may have changed. So may the number of ranks,
+        for `rollout`, and that is not kept.
+        """
         repeatable = can_be_saved(self.arguments)
         saved = {
             "env_id": make.name_of(self.required_env()) if repeatable else "",
-            "algo": algo,
+            "algo": plan.algo,
             "preset": self.preset,
         }
-        values = {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
+        values = {name: value for group in plan.groups() for name, value in dataclasses.asdict(group).items()}
+        values |= {name: value for name, value in dataclasses.asdict(as_built).items() if name != "rollout"}
         return saved | {"backend": backend, "env": self.arguments if repeatable else {}} | values

@@ -12,7 +12,7 @@ import numpy as np
 
 from minitensor import state
 from minitensor.envs.collector import LONGEST_REPLAYED_EPISODE, Place
-from minitensor.envs.outcome import Episode, averages
+from minitensor.envs.outcome import Episode, Tally
 from minitensor.envs.plain_data import from_bytes, to_bytes
 from minitensor.envs.steps import NOT_SAID, Columns, Steps
 from minitensor.rl.rounds import Rounds
@@ -48,11 +48,13 @@ class Feed:
     `shared` says that evaluation uses the same environment, whose episodes must then be played again.
     """
 
-    def __init__(self, rounds: Rounds, envs: int, columns: Columns, lagged: bool, shared: bool) -> None:
+    def __init__(
+        self, rounds: Rounds, envs: int, columns: Columns, lagged: bool, shared: bool, alone: bool
+    ) -> None:
         self._rounds, self._columns, self._lagged, self._shared = rounds, columns, lagged, shared
         self.in_background = rounds.in_background
         # A lone environment may be a real robot, so it pauses between episodes, and plays none again.
-        self.stops_for_episodes = envs == 1 and not lagged
+        self.stops_for_episodes = envs == 1 and alone and not lagged
         self.episodes, self._recent = 0, list[Episode]()
         self.seconds = {"simulation": 0.0, "inference": 0.0}  # for the loop to take
         self._failure: Exception | None = None  # of a round whose steps the run may never need
@@ -109,10 +111,15 @@ class Feed:
             except Exception as failure:
                 self._failure = failure
 
-    def recent_scores(self) -> tuple[float | None, float | None]:
-        """The mean return and the success rate of the episodes that have ended since the last call."""
-        scores, self._recent = averages(self._recent), []
-        return scores
+    def recent(self) -> Tally:
+        """Of the episodes that have ended since the last call."""
+        tally, self._recent = Tally.of(self._recent), []
+        return tally
+
+    def skip_episodes(self, count: int) -> None:
+        """Before the first step: leave out that many seeds for each copy, which an earlier feed has had."""
+        for place in self._places:
+            place.episodes = count
 
     def can_pause(self) -> bool:
         if self.stops_for_episodes:

@@ -11,6 +11,7 @@ import numpy as np
 from minitensor import state
 from minitensor.backends import selection
 from minitensor.capture import Captured
+from minitensor.envs.outcome import Tally
 from minitensor.envs.spaces import Observations
 from minitensor.envs.steps import NOT_SAID, Steps
 from minitensor.functions import arange, concat, empty, maximum, ones, zeros
@@ -106,13 +107,14 @@ class RecordedFeed:
     def episodes(self) -> int:
         return int(self._earlier_episodes.item() + self._tallies[0].numpy().sum())
 
-    def recent_scores(self) -> tuple[float | None, float | None]:
+    def recent(self) -> Tally:
         episodes, returns, successes = self._tallies.numpy().sum(axis=1).tolist()
         self._earlier_episodes += int(episodes)
         self._tallies[...] = 0
-        if not episodes:
-            return None, None
-        return returns / episodes, successes / episodes if self._says_success else None
+        return Tally(episodes, returns, successes, episodes * self._says_success)
+
+    def skip_episodes(self, count: int) -> None:
+        """Its episodes have no seeds of their own."""
 
     def can_pause(self) -> bool:
         return True

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from minitensor.backends import selection
+from minitensor.backends.dtypes import Array
 from minitensor.envs.collector import NO_STEP, Collector, Place
 from minitensor.envs.copies import Copies
 from minitensor.envs.episodes import training_seed
-from minitensor.envs.steps import Steps
+from minitensor.envs.steps import Columns, Steps
 from minitensor.envs.workers import Workers, shared_array
 from minitensor.rl.agents.agent import Agent
 
@@ -43,6 +44,16 @@ class Rounds(Protocol):
     def finish(self) -> Round: ...
 
 
+class Chooser(Protocol):
+    """As much of an agent as collecting needs."""
+
+    _columns: Columns
+
+    def _explore(self, states: Array) -> Array: ...
+
+    def _needs_infos(self) -> bool: ...
+
+
 class LocalRounds:
     """If it `may_end_early`, a round ends after a moment or before an error, which the next one raises."""
 
@@ -50,7 +61,7 @@ class LocalRounds:
 
     def __init__(
         self,
-        agent: Agent,
+        agent: Chooser,
         copies: Copies,
         share: range,
         most_ticks: int,

@@ -34,6 +34,19 @@ class PaceSettings(Settings):
     policy_lag: bool = setting(False, "collect the next round of steps while learning from this one")
 
 
+@dataclass(frozen=True)
+class QueueSettings(Settings):
+    unroll: int = setting(16, "steps of each of an actor's copies that go into the queue together", 1)
+    queue_size: int = setting(16, "the most such pieces that one actor may have waiting", 1)
+
+
+@dataclass(frozen=True)
+class TunerSettings(Settings):
+    predictors: int = setting(1, "threads that choose the simulators' actions, at first", 1)
+    trainers: int = setting(1, "threads that learn, at first", 1)
+    tune_every: float = setting(0.5, "seconds between the tuner's changes; 0 turns it off", "[0, inf)")
+
+
 class Schedule(Protocol):
     every: int  # steps between the times that it may learn
     random_steps: int

@@ -16,10 +16,44 @@ from minitensor.experiment.progress import display
 from minitensor.experiment.settings_file import write_settings
 from minitensor.experiment.stopping import deferred_signals
 from minitensor.rl.configuration import FREE
-from minitensor.rl.loop import Loop
+from minitensor.rl.loop import Loop, passes
 
 Callback = Callable[[Metrics], object]
+_ASKED = 1000  # by the callback, as a reason to stop; the others are signals' numbers
 _STOPPING = "stopping, with a checkpoint. Ctrl-C again stops at once, without one"
+
+
+def _follow(loop: Loop, on_row: Callable[[Metrics], bool], save: Callable[[], object]) -> None:
+    """Every rank takes this path, so that they save and stop at the same steps."""
+    ranks, before = loop.ranks, loop.step
+    with deferred_signals("" if ranks.rank else _STOPPING) as signals:
+        reason = 0
+        for row in loop.run():
+            asked = row is not None and on_row(row)
+            reason = ranks.largest(signals[0] if signals else loop.signal or _ASKED * asked)
+            if reason or loop.step == loop.settings.steps:
+                break
+            if passes(loop.checkpoint_every, before, loop.step):
+                save()
+            before = loop.step
+        save()
+        loop.finish()
+        if reason and reason != _ASKED and not signals:  # only another rank had the signal
+            signals.append(reason)
+
+
+def assist(loop: Loop) -> None:
+    """The part of a rank that has no folder: to do as rank 0's `Supervisor` does."""
+    if loop.ranks.size == 1:  # it was in an asynchronous crew, whose work is over
+        loop.finish()
+        return
+    if loop.ranks.largest(0):
+        loop.restore({})
+    else:
+        loop.checkpoint()
+    loop.agent._backend.load_kernels()
+    loop.ranks.largest(0)
+    _follow(loop, lambda _: False, loop.checkpoint)
 
 
 class Supervisor:
@@ -32,6 +66,7 @@ class Supervisor:
         self._rows: list[Metrics] = []
         found = checkpoint.read(folder)
         self._is_new = found is None
+        loop.ranks.largest(not self._is_new)  # which tells the others
         if found is None:
             return
         named_twice = found.settings.get("env_id") and identity["env_id"]  # one made in Python has no name
@@ -58,9 +93,13 @@ class Supervisor:
             ) as log:
                 self._rows = log.rows
                 self._loop.agent._backend.load_kernels()  # before the clock starts
+                self._loop.ranks.largest(0)
                 self._follow(log, callback, progress)
         except BaseException as error:
-            if isinstance(error, Exception) and self._loop.between_steps:  # as from evaluation, or a callback
+            can_save = (
+                self._loop.between_steps and self._loop.ranks.size == 1
+            )  # other ranks would not join in
+            if isinstance(error, Exception) and can_save:  # as from evaluation, or a callback
                 with contextlib.suppress(Exception):
                     self._save_progress()
             if self._is_new and not self._rows:  # so that the folder is free for other settings
@@ -72,27 +111,18 @@ class Supervisor:
         return self._rows
 
     def _follow(self, log: MetricsLog, callback: Callback | None, progress: bool) -> None:
-        loop, every = self._loop, self._loop.checkpoint_every
-        with (
-            deferred_signals(_STOPPING) as signals,
-            display(loop.settings.steps, log.rows) if progress else contextlib.nullcontext(None) as show,
-        ):
-            for row in loop.run():
-                stops = False
-                if row is not None:
-                    log.append(row)
-                    if show:
-                        with contextlib.suppress(OSError):  # a closed pipe or terminal must not cost the run
-                            show(row)
-                    if row["eval_return"] is not None:
-                        self._save_policy()
-                    answer = callback(dict(row)) if callback else None
-                    stops = isinstance(answer, bool | np.bool_) and bool(answer)
-                if stops or signals or loop.step == loop.settings.steps:
-                    break
-                if every and loop.step % every == 0:
-                    self._save_progress()
-            self._save_progress()
+        def on_row(row: Metrics) -> bool:
+            log.append(row)
+            if show:
+                with contextlib.suppress(OSError):  # a closed pipe or terminal must not cost the run
+                    show(row)
+            if row["eval_return"] is not None:
+                self._save_policy()
+            answer = callback(dict(row)) if callback else None
+            return isinstance(answer, bool | np.bool_) and bool(answer)
+
+        with display(self._loop.settings.steps, log.rows) if progress else contextlib.nullcontext() as show:
+            _follow(self._loop, on_row, self._save_progress)
 
     def _check_sound(self) -> None:
         """A loss is measured before its update, so the last update may have diverged unseen."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,22 +13,24 @@ from typing import Any
 from minitensor import state
 from minitensor.backends import selection
 from minitensor.envs import make
+from minitensor.envs.plain_data import from_bytes, to_bytes
 from minitensor.envs.spaces import Observations
 from minitensor.experiment import folder as run_folder
 from minitensor.experiment.metrics import Metrics
 from minitensor.experiment.policy import Policy
-from minitensor.rl import collection
+from minitensor.rl import staffing, supervisor
 from minitensor.rl.agents.agent import Agent
 from minitensor.rl.agents.off_policy import OffPolicyAgent
 from minitensor.rl.algorithms import ReplaySettings
+from minitensor.rl.collection import Origin
 from minitensor.rl.configuration import Configuration, Plan
-from minitensor.rl.feed import Feed
 from minitensor.rl.loop import Loop
-from minitensor.rl.recorded_feed import RecordedFeed
+from minitensor.rl.parallel import launcher
+from minitensor.rl.ranks import Ranks, Shard, building_for, current_shard
 from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.replay.ring import Replay
 from minitensor.rl.schedule import LoopSettings, PaceSettings, ReplaySchedule, RolloutSchedule, Schedule
-from minitensor.rl.supervisor import Callback, Supervisor
+from minitensor.rl.supervisor import Callback
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,12 @@ class Run:
 def make_replay(
     env: make.AnyEnv, spaces: tuple[Any, Any], settings: ReplaySettings, loop: LoopSettings
 ) -> Replay:
-    options: dict[str, Any] = {
-        "capacity": min(settings.buffer_size, loop.steps),
-        "seed": loop.seed,
-        "envs": loop.envs,
-    }
+    shard = current_shard()
+    most = shard.steps_by(
+        loop.steps + shard.envs * (not shard.is_whole)
+    )  # a resumed rank may be a turn ahead
+    capacity = min(shard.part("buffer_size", settings.buffer_size), most)
+    options: dict[str, Any] = {"capacity": capacity, "seed": loop.seed, "envs": loop.envs}
     options |= {
         name: getattr(settings, name) for name in ("n_step", "prioritized", "priority_alpha", "priority_beta")
     }
@@ -64,7 +69,7 @@ def make_agent(
     plan: Plan, env: make.AnyEnv, spaces: tuple[Any, Any], **networks: Any
 ) -> tuple[Agent, Schedule]:
     """`env` is one copy, which is asked only for its goal functions."""
-    loop, values = LoopSettings.among(plan.values), plan.values
+    loop, values = staffing.own_settings(plan, current_shard()), plan.values
     own = {name: values[name] for name in plan.agent_class.settings_type.names() if name in values}
     build: Any = plan.agent_class
     if not issubclass(plan.agent_class, OffPolicyAgent):
@@ -75,11 +80,27 @@ def make_agent(
     return agent, ReplaySchedule(agent, PaceSettings.among(values))
 
 
-def _heading(loop: Loop, plan: Plan, workers: int, folder: Path) -> str:
+@contextlib.contextmanager
+def _named_folder(out: state.PathLike | None, plan: Plan, ranks: Ranks) -> Iterator[Path]:
+    """As rank 0 has it. One that is made here, and is still empty at the end, is removed."""
+    is_ours, name = out is None and not ranks.rank, f"{plan.env_name}-{plan.algo}"
+    out = run_folder.new_folder(f"{name}-seed{LoopSettings.among(plan.values).seed}") if is_ours else out
+    folder = Path(
+        from_bytes(ranks.scatter([{"name": to_bytes(out and os.fspath(out))}] * ranks.size)["name"])
+    )
+    try:
+        yield folder
+    finally:
+        if is_ours:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+
+
+def _heading(loop: Loop, plan: Plan, counts: dict[str, int], folder: Path) -> str:
     agent = loop.agent
     method = type(agent).__name__ + "+HER" * isinstance(getattr(agent, "replay", None), HindsightReplay)
     parts = [f"{loop.settings.steps:,} steps", *[f"from step {agent.steps:,}"] * bool(agent.steps)]
-    parts += [f"{workers} worker{'s' * (workers > 1)}"] * bool(workers)
+    parts += [f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count]
     heading = f"{method} on {plan.env_name}: {', '.join(parts)}, backend {agent._backend.name}, in {folder}"
     return heading + f"\n{plan.algo} was chosen for {plan.reason}; --algo names another" * bool(plan.reason)
 
@@ -94,6 +115,7 @@ def train(
     config: state.PathLike | None = None,
     callback: Callback | None = None,
     progress: bool = False,
+    mpi: bool = True,
     **settings: Any,
 ) -> Run:
     """Train an agent in the folder `out`, or go on with the run that is there.
@@ -103,49 +125,48 @@ def train(
     `config`, then the arguments; one named "env.key" is passed to the environment. Without `algo`, the
     spaces choose the agent. One with a replay buffer uses hindsight wherever there are goals. `callback` gets
     each row of metrics, and stops the run by returning True.
+
+    In a process that mpiexec or srun started, all the ranks train one agent, unless `mpi` is false.
     """
-    if callback is not None and not callable(callback):
-        raise TypeError(f"callback must be a function of a row of metrics, got {callback!r}")
-    networks = {name: settings.pop(name) for name in ("actor", "critic") if name in settings}
-    given = Configuration(env, config, {"algo": algo, "steps": steps, "seed": seed, **settings})
-    options, source = dict(given.execution), given.required_env()
-    backend = selection.current() if (name := options.pop("backend")) is None else selection.named(name)
-    workers, cores = options.pop("workers"), collection.cores_at_hand()
-
-    with contextlib.ExitStack() as stack:
+    with launcher.joined(mpi) as ranks, contextlib.ExitStack() as stack:
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be a function of a row of metrics, got {callback!r}")
+        networks = {name: settings.pop(name) for name in ("actor", "critic") if name in settings}
+        given = Configuration(env, config, {"algo": algo, "steps": steps, "seed": seed, **settings})
+        options, source = dict(given.execution), given.required_env()
+        backend = selection.current() if (name := options.pop("backend")) is None else selection.named(name)
+        workers = options.pop("workers")
         stack.enter_context(selection.configured(backend, **options))
+
         opened = stack.enter_context(make.opened(source, given.arguments))
-        single = stack.enter_context(make.one_copy(opened))
+        origin, single = Origin(source, given.arguments, opened), stack.enter_context(make.one_copy(opened))
         plan = given.plan(opened, single)
-        run = LoopSettings.among(plan.values)
-        agent, schedule = make_agent(plan, single, make.spaces(opened), **networks)
+        staff = staffing.staff(plan, origin, ranks, workers)
+        envs = staff.plan.values["envs"]
+        with building_for(Shard(Ranks() if staff.crew else ranks, envs)):
+            agent, schedule = make_agent(staff.plan, single, make.spaces(opened), **networks)
+        folder = stack.enter_context(_named_folder(out, plan, ranks))
+        # Workers are forked here, so that they hold neither the folder's lock nor a restored buffer.
+        sets_threads = backend.name == "cpu" and options["threads"] is None
+        loop, workers = stack.enter_context(
+            staffing.looping(agent, schedule, origin, staff, ranks, sets_threads)
+        )
+        if ranks.rank:
+            supervisor.assist(loop)
+            return Run(agent.policy(), [], folder)
 
-        feed: Feed | RecordedFeed
-        if collection.is_recorded(opened, agent, schedule, workers):
-            feed, workers = collection.recorded_feed(agent, opened, run, schedule), 0
-        else:
-            can_copy = make.fixed_copies(source, opened) is None
-            workers = collection.count_workers(workers, run.envs, schedule.lagged, can_copy, cores)
-            if backend.name == "cpu" and options["threads"] is None and schedule.lagged:
-                backend.configure(threads=max(cores - workers, 1))
-            # Workers are forked here, so that they hold neither the folder's lock nor a restored buffer.
-            feed = stack.enter_context(
-                collection.feeding(agent, source, given.arguments, opened, run, schedule, workers)
-            )
-        loop = Loop(opened, agent, run, schedule, feed)
-
-        saved = given.saved(backend.name, plan.algo, *plan.groups()[:-1], agent.settings)
+        saved = given.saved(backend.name, plan, agent.settings)
         identity = {name: value for name, value in saved.items() if name != "env"}
         identity |= {"environment": plan.env_name}
         identity |= {f"env.{key}": value for key, value in given.arguments.items()}
-        if out is None:
-            out = run_folder.new_folder(f"{plan.env_name}-{plan.algo}-seed{run.seed}")
-        folder = stack.enter_context(run_folder.claimed(out))
-        supervisor = Supervisor(folder, loop, saved, identity)
+        stack.enter_context(run_folder.claimed(folder))
+        supervising = supervisor.Supervisor(folder, loop, saved, identity)
         if progress:
-            print(_heading(loop, plan, workers, folder), flush=True)
-        metrics = supervisor.run(callback, progress)
-    if not agent.updates and agent.steps == run.steps:
+            counts = {"rank": ranks.size * (ranks.size > 1), "worker": workers}
+            counts |= {"environment": envs * (envs != LoopSettings.among(plan.values).envs)}
+            print(_heading(loop, plan, counts, folder), flush=True)
+        metrics = supervising.run(callback, progress)
+    if not agent.updates and agent.steps == loop.settings.steps:
         warnings.warn(
             f"nothing was learnt: the run ended at step {agent.steps:,}, and updates begin at "
             f"{max(schedule.random_steps, schedule.every):,} ({schedule.when})",

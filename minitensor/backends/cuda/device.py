@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from minitensor.backends import limits
 from minitensor.backends.dtypes import DType
 from minitensor.backends.limits import available_memory
 
@@ -71,6 +72,8 @@ class Device:
     def __init__(self) -> None:
         self._cupy = cupy = _working_cupy()
         runtime = self._runtime = cupy.cuda.runtime
+        if limits.place_on_machine is not None:
+            runtime.setDevice(limits.place_on_machine % runtime.getDeviceCount())
         self._id = runtime.getDevice()
         found = runtime.getDeviceProperties(self._id)
         # We rely on pinned memory having one address on both sides.

@@ -32,6 +32,7 @@ from minitensor.optim.optimizer import Optimizer
 from minitensor.parameter import Parameter
 from minitensor.random import drawing_from, new_stream, randint
 from minitensor.rl.agents.acting import acting_weights, copied_to
+from minitensor.rl.ranks import current_shard
 from minitensor.tensor import Tensor
 
 Network = Layer | Callable[[int, int], Layer]  # a network, or a function of its (inputs, outputs)
@@ -57,6 +58,7 @@ class Agent(ABC):
 
     settings_type: ClassVar[type[AgentSettings]]
     metric_names: ClassVar[tuple[str, ...]]  # of what `update` returns
+    loop_metric_names: ClassVar[tuple[str, ...]] = ()  # that only its own kind of loop can measure
     action_spaces: ClassVar[tuple[str, ...]]
     _COUNTERS: ClassVar[tuple[str, ...]] = ("steps", "updates")
 
@@ -67,7 +69,7 @@ class Agent(ABC):
             raise TypeError(f"{type(self).__name__} has no actor: it acts by its critic")
         check_names(settings, self.settings_type)
         self.settings = given = self.settings_type(**settings)
-        self._backend = selection.current()
+        self._backend, self._shard = selection.current(), current_shard()
         self._observations, self._actions = Observations.of(observation_space), actions_of(action_space)
         if self._actions.space not in self.action_spaces:
             raise TypeError(
@@ -243,6 +245,7 @@ class Agent(ABC):
 
     def _descend(self, *optimizers: Optimizer, max_norm: float | None = None) -> None:
         """Step along the gradients. They are all taken first, so that ranks exchange them in one message."""
+        self._shard.average([one.grad for optimizer in optimizers for one in optimizer._parameters])
         for optimizer in optimizers:
             if max_norm is not None:
                 clip_grad_norm(optimizer._parameters, max_norm)
@@ -301,3 +304,6 @@ class Agent(ABC):
 
     @abstractmethod
     def _restore(self, arrays: state.StateDict) -> None: ...
+
+    def _inherit(self, steps: Steps) -> None:  # noqa: B027
+        """Keep steps that the normalisers have seen, from a run that had other ranks."""

@@ -95,7 +95,8 @@ class OffPolicyAgent(Agent):
         self._updated_at = 0  # the step
         self._reward_range = zeros(2)  # the lowest and highest sampled so far, with 0 between them
 
-        shape, inputs = (self.settings.batches_per_draw, self.settings.batch_size), self._inputs.width
+        shape = self.settings.batches_per_draw, self._shard.part("batch_size", self.settings.batch_size)
+        inputs = self._inputs.width
         self._drawn = [zeros((*shape, width)) for width in (inputs, self._actions.width, 1, inputs, 1, 1)]
         self._drawn_slots, self._next_batch, self._batches_left = zeros(shape, "int64"), zeros((), "int64"), 0
         self._followers: list[tuple[Layer, Layer, float]] = []  # a copy, what it follows, its polyak
@@ -160,7 +161,7 @@ class OffPolicyAgent(Agent):
         With `act_on_cpu` it returns while the learner works, with the losses of the call before, if any.
         """
         count, every = whole_number("count", count), self.settings.target_every
-        actor_every: int = getattr(self.settings, "actor_every", 1)
+        actor_every = self.settings.actor_every if isinstance(self.settings, ActorCriticSettings) else 1
         recorded_too = every == 1  # then the targets move inside the update, and Python stays out
         values = self._cpu_copy.receive() if self._cpu_copy else []
         self._decay_learning_rates()
@@ -185,7 +186,7 @@ class OffPolicyAgent(Agent):
     def _draw_batches(self) -> None:
         batch = self.replay.sample(self._drawn_slots.size, self.settings.gamma)
         if self._counted < self.replay._added and self.settings.normalize_inputs:
-            self._inputs.update(self.replay._states_since(self._counted))
+            self._inputs.update(self.replay._states_since(self._counted), self._shard.moments)
         self._counted, self._batches_left = self.replay._added, self.settings.batches_per_draw
         self._recorded_stage(batch.rows, batch._first_reward, batch.discount, batch.weight, batch.slots)
 
@@ -197,7 +198,8 @@ class OffPolicyAgent(Agent):
         parts = inputs, rows[:, columns.action], rows[:, columns.reward], next_inputs, discount, weight, slots
         for drawn, part in zip((*self._drawn, self._drawn_slots), parts, strict=True):
             drawn.reshape(part.shape)[...] = part
-        seen[0], seen[1] = minimum(seen[0], first_reward.min()), maximum(seen[1], first_reward.max())
+        loss, gain = self._shard.largest(stack([-first_reward.min(), first_reward.max()]))
+        seen[0], seen[1] = minimum(seen[0], -loss), maximum(seen[1], gain)
         self._next_batch[...] = 0
 
     def _learn_from_next_batch(self, move_targets: bool, actor_too: bool) -> None:
@@ -244,6 +246,10 @@ class OffPolicyAgent(Agent):
         return {
             key: array for name, part in parts.items() for key, array in state.prefixed(name, part).items()
         }
+
+    def _inherit(self, steps: Steps) -> None:
+        self._store(steps)
+        self._counted = self.replay._added
 
     def _restore(self, arrays: state.StateDict) -> None:
         self.load_state_dict(state.under("agent", arrays))

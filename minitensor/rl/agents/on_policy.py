@@ -18,7 +18,7 @@ from minitensor.envs.normalizer import Normalizer
 from minitensor.envs.steps import Steps
 from minitensor.experiment.policy import Policy
 from minitensor.experiment.settings import defaults, setting
-from minitensor.functions import concat, empty, full, zeros
+from minitensor.functions import concat, empty, full, sqrt, zeros
 from minitensor.nn.distributions import Categorical, Gaussian
 from minitensor.nn.layer import Layer
 from minitensor.nn.linear import Linear
@@ -124,11 +124,10 @@ class OnPolicyAgent(Agent):
                 "the actor and the critic must not share layers: each has an optimiser of its own"
             )
         self._returns = Normalizer(1, _LEAST_RETURN_STD)  # so that the critic suits rewards in any units
-        self._rows, self._filled = empty((given.rollout, self._columns.width)), 0
+        steps = self._shard.part("rollout", given.rollout)
+        self._rows, self._filled = empty((steps, self._columns.width)), 0
         self._chosen = np.zeros((0, actions.width), np.float32)
-        self._rollout = Rollout(
-            *(empty((given.rollout, width)) for width in (inputs, actions.width, 1, 1, 1))
-        )
+        self._rollout = Rollout(*(empty((steps, width)) for width in (inputs, actions.width, 1, 1, 1)))
         self._next_batch = zeros((), "int64")
         self._recorded_prepare = Captured(self._prepare, self._backend)
         self._recorded_step = Captured(self._step, self._backend)
@@ -176,6 +175,13 @@ class OnPolicyAgent(Agent):
         self.actor.compute_gradient(policy.gradient(batch.action, slope * (-1 / count), -bonus / count))
         self._metrics[1], self._metrics[2] = -objective.mean() - bonus * entropy, entropy
 
+    def _estimate(
+        self, errors: Tensor, goes_on: Tensor, longest: int, log_prob: Tensor, rows: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """What each value lacks, and each action's advantage, for these `rows` of the rollout. Here, GAE."""
+        advantage = advantages(errors, goes_on, self.settings.gamma * self.settings.gae_lambda, longest)
+        return advantage, advantage
+
     def _objective(self, log_prob: Tensor, batch: Rollout) -> tuple[Tensor, Tensor]:
         """What the actor maximises at each step, and its slope in log π(a | s). Here, A log π."""
         return batch.advantage * log_prob, batch.advantage
@@ -198,8 +204,7 @@ class OnPolicyAgent(Agent):
 
     def _in_batches(self, learn: Callable[[Rollout], None], epochs: int, most: int) -> None:
         """Batches are of one size, so a few steps may come twice in a pass; none is left out."""
-        steps = self.settings.rollout
-        batches = math.ceil(steps / most)
+        steps, batches = len(self._rows), math.ceil(self.settings.rollout / most)
         size = math.ceil(steps / batches)
         random = np.random.default_rng([int(self._stream.numpy()[0]) % 2**64, self.updates])
         order = np.array([np.resize(random.permutation(steps), batches * size) for _ in range(epochs)])
@@ -264,7 +269,7 @@ class OnPolicyAgent(Agent):
         """
         given, columns, returns, rows = self.settings, self._columns, self._returns, self._rows[by_copy]
         if given.normalize_inputs:
-            self._inputs.update(rows[:, columns.state])
+            self._inputs.update(rows[:, columns.state], self._shard.moments)
         inputs, next_inputs = (self._inputs(rows[:, part]) for part in (columns.state, columns.next_state))
         reward, terminated, truncated, _, begins, copy = (
             part[:, None] for part in rows[:, columns.scalars].T
@@ -274,15 +279,16 @@ class OnPolicyAgent(Agent):
 
         errors = reward + given.gamma * (1 - terminated) * next_value - value
         goes_on = (copy[1:] == copy[:-1]) * (begins[1:] + terminated[:-1] + truncated[:-1] == 0)
-        advantage = advantages(errors, goes_on, given.gamma * given.gae_lambda, longest)
-        target = value + advantage
-        returns.update(target)
-        if given.normalize_advantages and len(rows) > 1:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        else:
-            advantage = advantage * returns.scale
         action = rows[:, columns.action]
         log_prob = self._distribution(self.actor.predict(inputs)).log_prob(action)
+        correction, advantage = self._estimate(errors, goes_on, longest, log_prob, by_copy)
+        target = value + correction
+        returns.update(target, self._shard.moments)
+        if given.normalize_advantages and given.rollout > 1:
+            _, mean, variance = self._shard.moments(len(rows), advantage.mean(), advantage.var())
+            advantage = (advantage - mean) / (sqrt(variance) + 1e-8)
+        else:
+            advantage = advantage * returns.scale
         for kept, part in zip(
             self._rollout, (inputs, action, log_prob, advantage, returns(target)), strict=True
         ):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minitensor.experiment.settings import setting
-from minitensor.functions import concat, empty, exp, sqrt, zeros, zeros_like
+from minitensor.functions import concat, empty, exp, sqrt, stack, zeros, zeros_like
 from minitensor.nn.tangents import tangent
 from minitensor.rl.agents.on_policy import MinibatchSettings, OnPolicyAgent, Rollout
 from minitensor.tensor import Tensor
@@ -52,7 +52,7 @@ class TRPO(OnPolicyAgent):
             inputs, self._start = zeros((1, self._inputs.width)), _flat(self.actor.parameters())
             outputs = self.actor(inputs).shape[1]
             tangent(self.actor, inputs, self._moves(self._start))
-        self._old_output = empty((self.settings.rollout, outputs))
+        self._old_output = empty((len(self._rows), outputs))
         self._stride, self._accepted = zeros_like(self._start), zeros((), "bool")
 
     def _moves(self, flat: Tensor) -> dict[int, Tensor]:
@@ -67,7 +67,7 @@ class TRPO(OnPolicyAgent):
     def _take_gradient(self) -> Tensor:
         gradient = _flat(parameter.grad for parameter in self.actor.parameters())
         self.actor.zero_grad()
-        return gradient
+        return self._shard.mean(gradient)
 
     def _fisher_product(self, inputs: Tensor, policy: Any, vector: Tensor) -> Tensor:
         """F v = Jᵀ M J v, for the actor's latest forward pass. J is its Jacobian, and M the KL's Hessian."""
@@ -114,8 +114,10 @@ class TRPO(OnPolicyAgent):
         policy = self._distribution(self.actor.predict(rollout.inputs))
         objective, _ = self._objective(policy.log_prob(rollout.action), rollout)
         loss = -objective.mean() - self.settings.entropy_bonus * policy.entropy().mean()
-        self._metrics[3] = kl = policy.divergence_from(self._distribution(self._old_output)).mean()
-        self._accepted[...] = (loss < self._metrics[1]) & (kl <= self.settings.max_kl)
+        kl = policy.divergence_from(self._distribution(self._old_output)).mean()
+        rise, kl = self._shard.mean(stack([loss - self._metrics[1], kl]))
+        self._metrics[3] = kl
+        self._accepted[...] = (rise < 0) & (kl <= self.settings.max_kl)
         self._stride *= _SHRINK
 
     def _go_back(self, _: Rollout) -> None:

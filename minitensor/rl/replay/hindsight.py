@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from minitensor import state
+from minitensor.backends.dtypes import Array
 from minitensor.checks import real_number, unknown
 from minitensor.envs.steps import Steps
 from minitensor.functions import where
@@ -14,6 +15,7 @@ from minitensor.random import rand
 from minitensor.rl.replay.batch import Fields
 from minitensor.rl.replay.episode_index import EpisodeIndex
 from minitensor.rl.replay.goal_functions import GoalFunction
+from minitensor.rl.replay.infos import InfoLog
 from minitensor.rl.replay.labels import Labeller
 from minitensor.rl.replay.ring import Replay
 from minitensor.tensor import Tensor
@@ -76,6 +78,11 @@ class HindsightReplay(Replay):
 
     def _checkpoint(self) -> state.StateDict:
         return super()._checkpoint() | state.prefixed("labels", self._labeller.checkpoint(len(self)))
+
+    def _infos_in(self, arrays: state.StateDict, slots: Array) -> list[dict[str, Any]]:
+        infos = InfoLog(len(slots))
+        infos.restore(state.under("labels.info", arrays), len(slots))
+        return list(map(infos.row, slots.tolist()))
 
     def _restore(self, arrays: state.StateDict) -> None:
         super()._restore(arrays)

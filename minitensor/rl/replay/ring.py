@@ -195,6 +195,16 @@ class Replay:
             arrays | {"added": np.array(self._added)} | (self._episodes.counters() if self._episodes else {})
         )
 
+    def _steps_in(self, arrays: state.StateDict) -> Steps:
+        """Those in another buffer's checkpoint, oldest first."""
+        slots = np.roll(np.arange(len(arrays["table"])), -int(arrays["added"]))
+        return Steps(
+            arrays["table"].reshape(len(slots), self._columns.width)[slots], self._infos_in(arrays, slots)
+        )
+
+    def _infos_in(self, arrays: state.StateDict, slots: Array) -> list[dict[str, Any]] | None:
+        return None
+
     def _restore(self, arrays: state.StateDict) -> None:
         self._stored[...] = self._added = self._written = int(arrays["added"])
         if self._episodes:

@@ -1,0 +1,1 @@
+"""Training in many processes: over MPI, or on one machine without it."""
