@@ -22,6 +22,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/contention.py
 	$(BIN)/python benchmarks/algorithms.py
 	$(BIN)/python benchmarks/scores.py
+	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/fetch_reach.py
 	$(BIN)/python benchmarks/fetch_steps.py
 	$(BIN)/python benchmarks/fetch_tasks.py

@@ -15,7 +15,7 @@ def timeless(folder):
     """All that a run leaves, but for its clocks."""
     rows = csv.DictReader(Path(folder, "metrics.csv").read_text().splitlines())
     arrays = mt.load(Path(folder, "checkpoint.safetensors"))
-    del arrays["metrics"], arrays["loop.seconds"]
+    arrays = {name: array for name, array in arrays.items() if name != "metrics" and "seconds" not in name}
     return (
         [{name: cell for name, cell in row.items() if "seconds" not in name} for row in rows],
         arrays,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -36,9 +37,12 @@ def _follow(loop: Loop, on_row: Callable[[Metrics], bool], save: Callable[[], ob
             if passes(loop.checkpoint_every, before, loop.step):
                 save()
             before = loop.step
+        elsewhere = reason not in (0, _ASKED) and not signals  # only another rank has had the signal
+        if elsewhere and not ranks.rank:
+            print(f"minitensor: {_STOPPING}", file=sys.stderr)
         save()
         loop.finish()
-        if reason and reason != _ASKED and not signals:  # only another rank had the signal
+        if elsewhere:
             signals.append(reason)
 
 

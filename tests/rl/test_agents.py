@@ -15,6 +15,7 @@ from tests.runs import timeless, train_in_pieces
 from tests.toy_envs import Point, Target, goal_space
 
 ON_POLICY = ["reinforce", "a2c", "ppo", "trpo"]
+ASYNCHRONOUS = ["a3c", "impala", "ga3c"]  # here they run in the usual loop; tests/rl/parallel has their own
 CONTINUOUS, DISCRETE = ["ddpg", "td3", "sac", "d4pg"], ["dqn", "rainbow"]
 UNIT = Box(-1, 1, (1,))
 
@@ -25,7 +26,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def those_of(algo, **settings):
-    return {name: value for name, value in settings.items() if name in names_of(ALGORITHMS[algo])}
+    own = {name: value for name, value in settings.items() if name in names_of(ALGORITHMS[algo])}
+    return own | ({"workers": 0} if algo in ASYNCHRONOUS else {})
 
 
 def trained(env, algo, **settings):
@@ -63,12 +65,12 @@ class TwoSteps(TensorEnv):
 def test_a_time_limit_is_bootstrapped_and_a_terminal_step_is_not(algo, ends, values):
     settings = {"gamma": 0.5, "hidden": [16], "envs": 4, "random_steps": 100, "batch_size": 32, "rollout": 32}
     settings |= {"critic_lr": 1e-2, "lr": 1e-2, "polyak": 0.5, "temperature": 1e-6, "temperature_lr": 0}
-    steps = 6000 if algo in ON_POLICY else 800
+    steps = 6000 if algo in ON_POLICY + ASYNCHRONOUS else 800
     env = TwoSteps(ends, Discrete(2) if algo in DISCRETE else UNIT)
     agent = trained(env, algo, steps=steps, decay_steps=steps, **those_of(algo, **settings))
     inputs = agent._inputs(mt.Tensor([[0.0], [1.0]]))
     value = agent.critic.predict(mt.concat([inputs, mt.zeros((2, 1))], 1) if algo in CONTINUOUS else inputs)
-    value = value / agent._returns.scale + agent._returns.shift if algo in ON_POLICY else value
+    value = value / agent._returns.scale + agent._returns.shift if steps == 6000 else value
     np.testing.assert_allclose(value.mean(axis=1), values, atol=0.08)
 
 
@@ -166,12 +168,13 @@ def brief(algo, **more):
         "exploration_steps": 90,
         "quantiles": 3,
         "cg_steps": 2,
+        "slices": 3,
         "buffer_size": 70,
     }
     return those_of(algo, **settings | more) | {"algo": algo}
 
 
-@pytest.mark.parametrize("algo", list(ALGORITHMS)[1:])
+@pytest.mark.parametrize("algo", [algo for algo in list(ALGORITHMS)[1:] if algo not in ASYNCHRONOUS])
 def test_pieces_equal_the_whole_with_any_workers(algo):
     env, settings = "CartPole-v1" if algo in [*DISCRETE, "a2c"] else Point, brief(algo, envs=3)
     assert train_in_pieces(env, workers=0, **settings) == 5
@@ -180,7 +183,13 @@ def test_pieces_equal_the_whole_with_any_workers(algo):
 
 @pytest.mark.parametrize(
     ("env", "algo"),
-    [("CartPole", "ppo"), ("GridWorld", "rainbow"), ("PointGoal", "d4pg"), ("Pendulum", "sac")],
+    [
+        ("CartPole", "ppo"),
+        ("GridWorld", "rainbow"),
+        ("PointGoal", "d4pg"),
+        ("Pendulum", "sac"),
+        ("GridWorld", "impala"),
+    ],
 )
 def test_pieces_equal_the_whole_on_a_built_in_environment(env, algo):
     env, settings = f"minitensor/{env}-v0", brief(algo, envs=3) | {"env.max_episode_steps": 7}
@@ -196,11 +205,17 @@ def test_a_prioritised_run_that_is_made_longer_equals_a_long_one():
     np.testing.assert_equal(timeless("longer")[1:], timeless("long")[1:])
 
 
-@pytest.mark.parametrize("algo", ALGORITHMS)
+@pytest.mark.parametrize("algo", [algo for algo in ALGORITHMS if algo != "a3c"])  # whose update is A2C's
 def test_every_backend_gives_the_references_run(backend, algo):
-    tasks = {"dqn": "GridWorld", "rainbow": "CartPole", "ppo": "CartPole", "td3": "PointGoal"}
+    tasks = {
+        "dqn": "GridWorld",
+        "rainbow": "CartPole",
+        "ppo": "CartPole",
+        "ga3c": "CartPole",
+        "td3": "PointGoal",
+    }
     env = f"minitensor/{tasks.get(algo, 'Pendulum')}-v0"
-    settings = brief(algo, steps=36, envs=6, rollout=18, updates_per_step=0.2, eval_episodes=0)
+    settings = brief(algo, steps=36, envs=6, rollout=18, slices=2, updates_per_step=0.2, eval_episodes=0)
     ours, reference = (rl.train(env, backend=name, **settings).folder for name in (backend, "numpy"))
     expected = mt.load(reference / "policy.safetensors")
     for name, values in mt.load(ours / "policy.safetensors").items():

@@ -9,7 +9,7 @@ import minitensor as mt
 from minitensor import rl
 from minitensor.gradcheck import finite_differences
 from minitensor.nn.distributions import SquashedSample
-from minitensor.rl.agents.advantages import advantages
+from minitensor.rl.agents.advantages import advantages, v_trace
 from minitensor.rl.agents.off_policy import Transitions
 from minitensor.rl.agents.on_policy import Rollout
 from minitensor.rl.agents.trpo import conjugate_gradients
@@ -277,3 +277,52 @@ def test_advantages_equal_the_plain_recursion(mode, steps):
     for t in reversed(range(steps - 1)):
         expected[t] += 0.8 * goes_on[t].item() * expected[t + 1]
     np.testing.assert_allclose(mode(lambda: advantages(errors, goes_on, 0.8, steps))(), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("rho_clip", "trace_clip", "decay"), [(1, 1, 1), (2, 0.8, 0.9)])
+def test_v_trace_equals_the_papers_definition(mode, rho_clip, trace_clip, decay):
+    random, gamma, steps = np.random.default_rng(0), 0.9, 40
+    values, following, rewards, log_ratios = random.normal(size=(4, steps))
+    goes_on, ratios = np.append(random.random(steps - 1) < 0.85, False), np.exp(log_ratios)
+    following[goes_on] = values[1:][goes_on[:-1]]
+    rho, c = np.minimum(rho_clip, ratios), decay * np.minimum(trace_clip, ratios)
+    errors = rewards + gamma * following - values
+
+    def v(s):
+        end = s + np.argmin(goes_on[s:])
+        return values[s] + sum(
+            gamma ** (t - s) * c[s:t].prod() * rho[t] * errors[t] for t in range(s, end + 1)
+        )
+
+    q = [rewards[s] + gamma * (v(s + 1) if goes_on[s] else following[s]) for s in range(steps)]
+    columns = (mt.Tensor(part[:, None], "float64") for part in (errors, goes_on[:-1], ratios))
+    found = mode(lambda *parts: v_trace(*parts, gamma, decay, rho_clip, trace_clip, steps))(*columns)
+    np.testing.assert_allclose(values + found[0].numpy().ravel(), list(map(v, range(steps))))
+    np.testing.assert_allclose(found[1].numpy().ravel(), rho * (q - values))
+
+
+def test_v_trace_stops_at_a_time_limit_and_weighs_by_the_policy_that_acted():
+    """V is the state: 1 in one episode, and 100 in the next. γ is nearly 1."""
+    critic, unit = mt.Linear(1, 1), Box(-999, 999, 1)
+    critic.weight[...], critic.bias[...] = 1, 0
+    agent = rl.IMPALA(unit, Discrete(2), critic=critic, rollout=4, gamma=1 - 1e-9, normalize_inputs=False)
+    agent._returns.count[...], agent._learn = 10**12, lambda: None
+    agent._returns.variance[...] = 1
+    agent._expect(np.log([[0.5], [0.5], [0.5], [1.0]]))  # the present policy is undecided
+    for state, reward, truncated in [(1, 0, False), (1, 0, True), (100, 0, False), (100, 8, False)]:
+        agent.observe([state], 0, reward, [state], False, truncated)
+    agent.actor[-1].weight[...] = 0
+    agent.update()
+    np.testing.assert_allclose(agent._rollout.advantage.numpy().ravel(), [0, 0, 4, 4], atol=1e-3)
+
+
+def test_ga3cs_padded_logarithm():
+    agent = precise(rl.GA3C, Discrete(3), log_epsilon=0.1, entropy_bonus=0)
+    batch = Rollout(draw(ROWS, 3), agent._actions.at_random(ROWS).astype("float64"), *draw(3, ROWS, 1))
+
+    def loss():
+        scores = np.exp(of(agent.actor, batch.inputs))
+        taken = np.take_along_axis(scores, batch.action.numpy().astype(int), 1) / scores.sum(1, keepdims=True)
+        return -np.mean(batch.advantage.numpy() * np.log(taken + 0.1))
+
+    check(agent.actor, lambda: (agent._actor_gradient(batch), agent._metrics[1])[1], loss)

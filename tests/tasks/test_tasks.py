@@ -8,7 +8,7 @@ from minitensor import rl
 from minitensor.envs import make
 from minitensor.rl.env_checks import findings
 from minitensor.tasks import CartPole, GridWorld, Pendulum, TensorCopies
-from minitensor.tasks.grid_world import LAYOUT
+from tests.grid_model import grid_model, shortfall, value_iteration
 
 IDS = [f"minitensor/{name}-v0" for name in ("CartPole", "Pendulum", "GridWorld", "PointGoal")]
 
@@ -89,27 +89,6 @@ def test_65536_copies(name, algo):
     assert [row["updates"] > 0 for row in run.metrics] == [True, True]
 
 
-def grid_model():
-    """Chances (cell, action, next cell), from the description alone."""
-    cells, chances = "".join(LAYOUT), np.zeros((25, 4, 25))
-    for cell, action, (turn, chance) in [
-        (c, a, t) for c in range(25) for a in range(4) for t in ((0, 0.8), (1, 0.1), (3, 0.1))
-    ]:
-        row, column = np.add(divmod(cell, 5), [(-1, 0), (0, 1), (1, 0), (0, -1)][(action + turn) % 4])
-        blocked = not (0 <= row < 5 and 0 <= column < 5) or cells[5 * row + column] == "#"
-        chances[cell, action, cell if blocked else 5 * row + column] += chance
-    rewards = np.array([{"G": 1, "P": -1}.get(cell, -0.04) for cell in cells])
-    return chances, rewards, np.array([cell == "." for cell in cells])
-
-
-def value_iteration(gamma, policy=None):
-    (chances, rewards, floor), values = grid_model(), np.zeros(25)
-    for _ in range(500):
-        q = chances @ (rewards + gamma * floor * values)
-        values = q.max(axis=1) if policy is None else q[np.arange(25), policy]
-    return values[floor]
-
-
 def test_the_grid_world_follows_its_model():
     (chances, rewards, floor), copies = grid_model(), TensorCopies(GridWorld(), 200_000, seed=0)
     cells, actions, counts = copies.observe().numpy(), mt.randint(4, size=200_000), np.zeros((25, 4, 25))
@@ -139,8 +118,7 @@ def test_dqn_finds_the_values_of_value_iteration():
 
 
 def test_ppo_finds_a_policy_as_good_as_value_iterations():
-    policy = rl.train(IDS[2], eval_episodes=0).policy(np.arange(25))
-    assert value_iteration(0.99, policy).mean() > value_iteration(0.99).mean() - 0.03
+    assert shortfall(rl.train(IDS[2], eval_episodes=0).policy) < 0.03
 
 
 @pytest.mark.parametrize(

@@ -69,10 +69,13 @@ class A3CLoop(AsyncLoop):
         self._reseed(self.agent, 0)
         self._feed.skip_episodes(self.step)
         self._model.publish()
+        self._order(active=0)
 
-    def _lead(self) -> None:
-        if self._sums.collected < self._orders.allowed:
+    def _lead(self) -> bool:
+        if may_collect := self._sums.collected < self._orders.allowed:
             self._work(self._feed, self._account, self._sums)
+            self._order(active=self._crew.size)  # only now do the others find statistics to normalise by
+        return may_collect
 
     def _pause(self, must: bool) -> bool:
         self._feed.pause()

@@ -74,7 +74,7 @@ class Intake:
             agent._observe_steps(Steps(rows[:, :width]))
             self._ages += len(rows) * piece.updates
             self._account.add(settled=len(rows))
-        self._account.clock.lap("communication")
+            self._account.clock.lap("communication")
         return not room
 
     def learn(self, updates: float) -> dict[str, float]:

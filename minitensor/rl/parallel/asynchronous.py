@@ -58,8 +58,8 @@ class AsyncLoop(Loop):
         """Hand the agent's state to the crew."""
 
     @abstractmethod
-    def _lead(self) -> None:
-        """The leader's work, for a moment. It leaves the agent up to date."""
+    def _lead(self) -> bool:
+        """The leader's work, for a moment. It leaves the agent up to date, and says whether it learnt."""
 
     # The members' side
 
@@ -130,10 +130,10 @@ class AsyncLoop(Loop):
         stop = min([self.settings.steps, *(step + every - step % every for every in intervals if every)])
         self._order(allowed=stop - start)
         self._account.clock.lap("waiting")
-        self._lead()
+        has_worked = self._lead()
         self._account.post()
         _, self._sums = self._ledger.read()
-        self._account.clock.lap("communication")
+        self._account.clock.lap("communication" if has_worked else "waiting")
         self._crew.check()
         self.signal = signal.SIGTERM * bool(self._sums.signals)
         self.step = self.agent.steps = min(start + int(self._sums.settled), stop)

@@ -159,7 +159,7 @@ class GA3CLoop(ActorLoop):
         self._model.publish()
         self._period_began = self._clock.seconds["all"], 0.0
 
-    def _lead(self) -> None:
+    def _lead(self) -> bool:
         seconds, settled = self._clock.seconds["all"], self._sums.settled
         if self._period and (lapse := seconds - self._period_began[0]) >= self._period:
             self._tuner.end_period((settled - self._period_began[1]) / lapse)
@@ -173,6 +173,7 @@ class GA3CLoop(ActorLoop):
         self._account.clock.skip()  # it only looks on, so its time is not the crew's
         if self._failures:
             raise self._failures[0]
+        return False
 
     def _advance(self) -> None:
         super()._advance()

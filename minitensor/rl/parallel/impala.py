@@ -22,7 +22,10 @@ from minitensor.rl.schedule import LoopSettings, QueueSettings
 
 
 class ImpalaLoop(ActorLoop):
-    """An actor that finds the queue full drops its piece, and plays on."""
+    """An actor that finds the queue full drops its piece, and plays on.
+
+    Those steps do not count towards the run's, or more actors would mean less learning.
+    """
 
     extra_columns = 1  # log μ(a | s)
 
@@ -56,7 +59,7 @@ class ImpalaLoop(ActorLoop):
                 rows = np.concatenate([rows, log_prob(rows).numpy()], axis=1)
                 account.clock.lap("inference")
                 if not self._queue.offer(member, Piece(rows, updates)):
-                    account.add(dropped=len(rows), settled=len(rows))
+                    account.add(dropped=len(rows), collected=-len(rows))
 
         with selection.using(twin._backend), contextlib.ExitStack() as stack:
             self._reseed(twin, member)
@@ -68,16 +71,14 @@ class ImpalaLoop(ActorLoop):
     def _begin(self) -> None:
         self._weights.publish()
 
-    def _lead(self) -> None:
+    def _lead(self) -> bool:
         if not self._intake.fill():
             self._crew.nap(NAP_SECONDS)
-            self._account.clock.lap("waiting")
-            return
+            return False
         self._losses.update(self._intake.learn(self._sums.updates))
         self._weights.publish()
+        return True
 
     def _own_metrics(self, news: Sums) -> Mapping[str, float | None]:
-        return {
-            **super()._own_metrics(news),
-            "dropped": news.dropped / news.settled if news.settled else None,
-        }
+        steps = news.dropped + news.settled
+        return {**super()._own_metrics(news), "dropped": news.dropped / steps if steps else None}

@@ -14,8 +14,8 @@ from minitensor.rl.recorded_feed import RecordedFeed
 
 
 class Sums(NamedTuple):
-    collected: float = 0  # steps
-    settled: float = 0  # those that have been handed to a learner, or dropped
+    collected: float = 0  # steps, less those dropped
+    settled: float = 0  # those that have been handed to a learner
     dropped: float = 0
     updates: float = 0
     lag: float = 0  # in updates, summed over `lagged` samples

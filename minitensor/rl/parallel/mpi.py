@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -21,6 +23,18 @@ from minitensor.state import StateDict
 _LONGEST_MESSAGE = 2**30  # bytes; before MPI 4, a count is a C int
 
 
+@functools.cache
+def _abort_if_the_program_fails() -> None:
+    """Between two runs, a rank that ended quietly would leave the others waiting in the second."""
+    from mpi4py.run import set_abort_status
+
+    def hook(kind: type[BaseException], *rest: Any) -> None:
+        earlier(kind, *rest)
+        set_abort_status(int(issubclass(kind, Exception)))
+
+    earlier, sys.excepthook = sys.excepthook, hook
+
+
 class MpiRanks(Ranks):
     def __init__(self, launched: int) -> None:
         super().__init__()
@@ -34,6 +48,7 @@ class MpiRanks(Ranks):
                 f"the launcher of the library that mpi4py loaded ({library}). Use that library's mpiexec, or "
                 "srun --mpi=pmi2. For independent runs, set mpi=false"
             )
+        _abort_if_the_program_fails()
         self.world = self.world.Dup()  # the program's own messages cannot get among ours
         machine = self.world.Split_type(mpi.COMM_TYPE_SHARED)
         self.on_one_machine = machine.Get_size() == self.size
@@ -109,3 +124,4 @@ class MpiRanks(Ranks):
     def abort(self, status: int) -> None:
         time.sleep(0.1)  # or the launcher may end before it has passed on the message
         self.mpi.COMM_WORLD.Abort(status)
+        os._exit(status)  # MPICH may return while the launcher is still ending the job

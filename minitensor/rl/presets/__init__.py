@@ -1,7 +1,7 @@
 """Named sets of settings.
 
-In a preset's TOML file, ["PATTERNS".AGENTS] applies to the ids that match any of the patterns, for one
-agent by its name, or for the family `off_policy` or `on_policy`. Later tables win. A preset that is made
+In a preset's TOML file, ["PATTERNS"."AGENTS"] applies to the ids that match any of the patterns, for the
+agents that it names, or for the family `off_policy` or `on_policy`. Later tables win. A preset that is made
 for one agent names it in `algo`.
 """
 
@@ -36,5 +36,6 @@ def load_preset(name: str, env_id: str, agents: Sequence[str]) -> dict[str, Any]
     for pattern, tables in _read(name).items():
         matches = pattern != "algo" and any(fnmatchcase(env_id, one) for one in pattern.split())
         for agent in agents if matches else ():
-            settings |= tables.get(agent, {})
+            for names, table in tables.items():
+                settings |= table if agent in names.split() else {}
     return settings

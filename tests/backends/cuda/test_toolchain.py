@@ -139,6 +139,14 @@ def test_every_call_fits_the_installed_cupy(checked):
         assert list(real) == list(emulated)
 
 
+def test_the_ranks_of_a_machine_take_its_gpus_in_turn(checked, monkeypatch):
+    checked.answers["getDeviceCount()"] = 4
+    for place in (None, 1, 6):
+        monkeypatch.setattr(limits, "place_on_machine", place)
+        REAL_DEVICE()
+    assert [arguments for name, arguments, *_ in checked.calls if "setDevice" in name] == [(1,), (2,)]
+
+
 def test_a_failed_kernel_is_not_taken_for_a_running_one(checked):
     device = REAL_DEVICE()
     assert device.finished()
