@@ -1,6 +1,7 @@
 """Training in many processes: what each kind gains, and what its messages cost.
 
-    python benchmarks/parallel.py [solve] [compare] [scaling] [projection] [--seeds N] [--counts N...] [--plot FILE]
+    python benchmarks/parallel.py [solve] [compare] [scaling] [projection]
+                                  [--seeds N] [--counts N...] [--plot FILE]
 
 It needs the mpi and viz extras.
 """
@@ -34,7 +35,12 @@ MPIEXEC = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
 LEADERS = {"reinforce": 0, "a2c": 0, "a3c": 0, "impala": 1, "ga3c": 1}
 NETWORKS = {
     "shared memory": {},
-    "TCP, loopback": {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"},
+    "TCP, loopback": {
+        "MPIR_CVAR_NOLOCAL": "1",
+        "MPIR_CVAR_CH4_NETMOD": "ofi",
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": "lo",
+    },
 }
 
 
@@ -70,7 +76,7 @@ def solve(args: argparse.Namespace) -> None:
 
 
 def converged(algo: str, count: int, seed: int) -> tuple[float, float, float]:
-    """Seconds, steps, and the share of time spent communicating. The first two are infinite if it never does."""
+    """Seconds, steps, and the share of time spent communicating. Two are infinite if it never does."""
     settings = {"env": "CartPole-v1", "algo": algo, "seed": seed, "until": SOLVED, "steps": MOST_STEPS}
     settings |= {"decay_steps": MOST_STEPS, "log_every": 1000}
     if algo in ("reinforce", "a2c"):
@@ -83,6 +89,10 @@ def converged(algo: str, count: int, seed: int) -> tuple[float, float, float]:
     return last["seconds"] + never, last["step"] + never, last["communication_seconds"] / last["seconds"]
 
 
+def spread(values: Any, form: str) -> str:
+    return f"{median(values):{form}} ({min(values):{form}}–{max(values):{form}})".replace("inf", "never")
+
+
 def compare(args: argparse.Namespace) -> None:
     results: dict[tuple[str, int], list[Any]] = {(algo, n): [] for algo in LEADERS for n in args.counts}
     for seed in range(args.seeds):
@@ -92,13 +102,8 @@ def compare(args: argparse.Namespace) -> None:
     for (algo, count), runs in results.items():
         seconds, steps, shares = zip(*runs, strict=True)
         label = f"{count}" + ", oversubscribed" * (count + LEADERS[algo] > CORES)
-        spreads = [
-            f"{median(values) / unit:.{digits}f} ({min(values) / unit:.{digits}f}–{max(values) / unit:.{digits}f})"
-            for values, unit, digits in ((seconds, 1, 1), (steps, 1000, 0))
-        ]
-        rows.append(
-            [algo, label, *(text.replace("inf", "never") for text in spreads), f"{median(shares):.0%}"]
-        )
+        spreads = spread(seconds, ".1f"), spread(np.array(steps) / 1000, ".0f")
+        rows.append([algo, label, *spreads, f"{median(shares):.0%}"])
     table(["Agent", "Workers", "Seconds", "Thousands of steps", "Communicating"], rows)
     if args.plot:
         draw(results, args.counts, args.plot)
@@ -181,14 +186,16 @@ def projection(_: argparse.Namespace) -> None:
     alone, run = a_step[0] + 0.4 * an_update[0], job("train", 1, **a3c)
     cycle = gained(run["rows"], "seconds") / gained(run["rows"], "updates")
     shared = 2 * sum(size for name, size in run["sizes"].items() if name.endswith(("weight", "bias")))
-    print(
-        f"FetchPush: a step takes {a_step[0] * 1e6:.0f} µs, or {a_step[1] * 1e6:.0f} µs with one copy; an update"
-    )
-    print(
-        f"{an_update[0] * 1e6:.0f} µs, or {an_update[1] * 1e6:.0f} µs on 4 rows; a gradient is {4 * gradient:,} bytes."
-    )
-    print(
-        f"A3C: a rollout and its update take {cycle * 1e6:.0f} µs; the shared vector is {8 * shared:,} bytes.\n"
+    measured = {
+        "FetchPush: µs a step, with 20 copies and with 1": np.multiply(a_step, 1e6),
+        "µs an update, on 256 rows and on 4": np.multiply(an_update, 1e6),
+        "bytes in a gradient": [4 * gradient],
+        "A3C: µs a rollout, with its update": [cycle * 1e6],
+        "bytes in the shared vector": [8 * shared],
+    }
+    table(
+        ["Measured", ""],
+        [[name, "; ".join(f"{x:,.0f}" for x in values)] for name, values in measured.items()],
     )
     rows = []
     for network, variables in NETWORKS.items():

@@ -10,7 +10,7 @@ import numpy as np
 
 from minitensor.backends import dispatch, recording
 from minitensor.backends.dtypes import Array
-from minitensor.functions import concat, maximum, stack
+from minitensor.functions import empty, maximum, stack
 from minitensor.state import StateDict
 from minitensor.tensor import Tensor
 
@@ -84,22 +84,25 @@ class Shard:
         """How many of a run's first steps are this rank's. Ranks take whole turns of all the copies."""
         return step if self.is_whole else -(-step // self.envs) * len(self.copies)
 
-    def mean(self, own: Tensor) -> Tensor:
-        """From a mean over this rank's rows, the mean over everyone's."""
-        if self.is_whole:
-            return own
-        weighted = own.reshape(-1) * self.weight
-        recording.on_host(self.ranks.add_up, weighted._view)
-        return weighted.reshape(own.shape)
-
     def average(self, tensors: Sequence[Tensor]) -> None:
-        """`mean` for many tensors, in place and in one message. It marks no gradient as received."""
+        """In place and in one message: from means over this rank's rows, to means over everyone's."""
         if self.is_whole:
             return
-        flat = self.mean(concat([tensor.reshape(-1) for tensor in tensors]))
-        for tensor in tensors:
-            part, flat = flat[: tensor.size].reshape(tensor.shape), flat[tensor.size :]
-            dispatch.map_into(tensor._view, "copy", tensor.dtype, part._view)
+        ends = np.cumsum([tensor.size for tensor in tensors]).tolist()
+        flat = empty(ends[-1], tensors[0].dtype)
+        parts = [
+            flat[end - one.size : end].reshape(one.shape) for one, end in zip(tensors, ends, strict=True)
+        ]
+        for part, tensor in zip(parts, tensors, strict=True):
+            dispatch.map_into(part._view, "multiply", flat.dtype, tensor._view, self.weight)
+        recording.on_host(self.ranks.add_up, flat._view)
+        for part, tensor in zip(parts, tensors, strict=True):  # `=` would mark a gradient as received
+            dispatch.map_into(tensor._view, "copy", flat.dtype, part._view)
+
+    def mean(self, own: Tensor) -> Tensor:
+        """`average` for a tensor that nothing else needs."""
+        self.average([own])
+        return own
 
     def largest(self, own: Tensor) -> Tensor:
         if not self.is_whole:
