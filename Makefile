@@ -23,6 +23,8 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/algorithms.py
 	$(BIN)/python benchmarks/scores.py
 	$(BIN)/python benchmarks/parallel.py
+	$(BIN)/python benchmarks/remote.py
+	$(BIN)/python benchmarks/imitation.py
 	$(BIN)/python benchmarks/fetch_reach.py
 	$(BIN)/python benchmarks/fetch_steps.py
 	$(BIN)/python benchmarks/fetch_tasks.py
@@ -39,5 +41,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[$*,viz,onnx,mpi]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*,viz,onnx,mpi,demos]"
 	touch $@ $(VENV)/.installed

@@ -19,8 +19,9 @@ from timing import machine
 
 import minitensor as mt
 from minitensor.envs import make
+from minitensor.envs.origin import Origin
 from minitensor.experiment import checkpoint
-from minitensor.rl.collection import Origin, feeding
+from minitensor.rl.collection import feeding
 from minitensor.rl.configuration import Configuration
 from minitensor.rl.lockstep import LockstepLoop
 from minitensor.rl.schedule import LoopSettings

@@ -50,6 +50,7 @@ from minitensor.tensor import Tensor
 if TYPE_CHECKING:
     from minitensor import rl as rl
     from minitensor import tasks as tasks
+    from minitensor.envs.remote.client import RemoteEnv
     from minitensor.experiment.policy import load_policy
 
 __version__ = "0.1.0"
@@ -64,6 +65,7 @@ __all__ = [
     "MSELoss",
     "Parameter",
     "ReLU",
+    "RemoteEnv",
     "Sequential",
     "Tanh",
     "Tensor",
@@ -111,6 +113,8 @@ if not TYPE_CHECKING:
         # Loaded when used, so that `import minitensor` costs NumPy alone.
         if name == "load_policy":
             return importlib.import_module("minitensor.experiment.policy").load_policy
+        if name == "RemoteEnv":
+            return importlib.import_module("minitensor.envs.remote.client").RemoteEnv
         if name in ("rl", "tasks"):
             return importlib.import_module(f"minitensor.{name}")
         raise AttributeError(f"module 'minitensor' has no attribute {name!r}")

@@ -34,6 +34,10 @@ def test_tensor_env(tmp_path):
     assert int(re.search(r"(\d+)%", output(ROOT / "examples/tensor_env.py", cwd=tmp_path))[1]) >= 90
 
 
+def test_pick_and_place():
+    assert output("examples/pick_and_place.py").startswith("10 of 10")
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/rl.md", "docs/tasks.md"])
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)

@@ -1,5 +1,7 @@
 """Tiny environments whose right answers are known."""
 
+import os
+
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict
@@ -124,3 +126,23 @@ class Drawn(Point):
         frame = np.zeros((41, 61, 3), np.uint8)
         frame[:20, : 10 * self.time] = 255, 0, 0
         return frame
+
+
+class Ending(Point):
+    def __init__(self):
+        super().__init__(ends=True)
+
+    def compute_terminated(self, achieved, desired, info):
+        return self.reached(achieved, desired)
+
+
+class Dying(Point):
+    """Only for a server: it takes its process with it."""
+
+    def step(self, action):
+        os._exit(3)
+
+
+def walk_to_the_goal(seen):
+    """For Point. It often asks for more than the space allows."""
+    return np.array([5, 1]) + 4 * (seen["desired_goal"] - seen["achieved_goal"]) * [5, 2]

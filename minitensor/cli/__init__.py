@@ -13,7 +13,7 @@ from pathlib import Path
 
 import minitensor
 from minitensor.checks import unknown
-from minitensor.cli import check, doctor, evaluate, export, plot, settings, train, video
+from minitensor.cli import check, doctor, evaluate, export, plot, record, serve, settings, train, video
 
 _COMMANDS = {
     "train": train,
@@ -23,6 +23,8 @@ _COMMANDS = {
     "plot": plot,
     "video": video,
     "export": export,
+    "record": record,
+    "serve": serve,
     "doctor": doctor,
 }
 

@@ -46,17 +46,20 @@ def env_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_configuration(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, module:Id or module:function")
+    parser.add_argument(
+        "env", metavar="ENV", nargs="?", help="a Gymnasium id, module:Id, module:function or address"
+    )
     parser.add_argument(
         "--algo",
         metavar="NAME",
-        help="ddpg, td3, sac, d4pg, dqn, rainbow, reinforce, a2c, ppo, trpo, a3c, impala or ga3c; "
+        help="ddpg, td3, sac, d4pg, dqn, rainbow, reinforce, a2c, ppo, trpo, a3c, impala, ga3c or bc; "
         "default: as suits the spaces",
     )
     parser.add_argument(
         "--preset", metavar="NAME", help="default (tuned for time) or reference (as published)"
     )
     parser.add_argument("--config", metavar="FILE", help="settings in TOML, such as a run's settings.toml")
+    parser.add_argument("--demos", metavar="DIR", help="a Minari dataset to learn from, by its folder or id")
     add_set(parser, "change a setting; env.KEY=VALUE passes an argument to the environment")
 
 
@@ -64,7 +67,7 @@ def settings_in(args: argparse.Namespace) -> dict[str, Any]:
     """From --set, then from the flags that are settings too."""
     flags = {
         name: getattr(args, name, None)
-        for name in ("algo", "preset", "steps", "seed", "backend", "tensorboard")
+        for name in ("algo", "preset", "demos", "steps", "seed", "backend", "tensorboard")
     }
     return assignments(args) | {name: value for name, value in flags.items() if value is not None}
 

@@ -46,7 +46,7 @@ def _command(args: argparse.Namespace) -> list[str]:
     )
     command = [sys.executable, "-c", start, "train"]
     command += [args.env] * bool(args.env) + [f"--set={text}" for text in args.set]
-    for name in ("algo", "preset", "config", "steps", "backend"):
+    for name in ("algo", "preset", "config", "demos", "steps", "backend"):
         command += [f"--{name}={getattr(args, name)}"] * (getattr(args, name) is not None)
     return command + [f"--{name}" for name in ("tensorboard", "traceback") if getattr(args, name)]
 

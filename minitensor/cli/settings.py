@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> None:
     lines = [_line("env_id", given.env, "the environment")]
     lines += [_line("algo", plan.algo, f"the agent: {', '.join(ALGORITHMS)}")]
     lines += [_line("preset", given.preset, "default (tuned for time) or reference (as published)")]
+    lines += [_line("demos", given.demos or None, "a Minari dataset to learn from, by its folder or id")]
     lines += [_line(name, given.execution[name], meaning) for name, meaning in EXECUTION.items()]
     for group in plan.groups():
         lines.append("")

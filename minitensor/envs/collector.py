@@ -11,6 +11,7 @@ import numpy as np
 
 from minitensor.backends.dtypes import Array
 from minitensor.envs.copies import Copies
+from minitensor.envs.episodes import MOST_LOSSES, EpisodesLostError
 from minitensor.envs.steps import Columns, outcome_of
 
 LONGEST_REPLAYED_EPISODE = 100_000  # its actions are kept, to bring a resumed environment back to its place
@@ -56,7 +57,10 @@ class Collector:
         self._needs_reset = set(range(len(share)))
         self.inference_seconds = 0.0
         if copies.seeds_each_episode:
-            self._play_again([places[copy] for copy in share])
+            try:
+                self._play_again([places[copy] for copy in share])
+            except EpisodesLostError:
+                self._needs_reset = set(range(len(share)))
         self._begins = [at in self._needs_reset for at in range(len(share))]
 
     def _prepare(self) -> None:
@@ -89,6 +93,14 @@ class Collector:
 
     def tick(self, choose: Choose, rows: Array) -> Sequence[Mapping[str, Any]]:
         """One step of every copy, written into rows (share, width). Returns the steps' infos."""
+        for _ in range(MOST_LOSSES):
+            try:
+                return self._tick(choose, rows)
+            except EpisodesLostError:  # the steps so far are kept, and each copy begins its episode anew
+                self._needs_reset, self._begins = set(range(len(self._share))), [True] * len(self._share)
+        return self._tick(choose, rows)
+
+    def _tick(self, choose: Choose, rows: Array) -> Sequence[Mapping[str, Any]]:
         self._prepare()
         columns, share, began = self._columns, self._share, time.perf_counter()
         chosen = choose(self._all_states)[share.start : share.stop]

@@ -15,6 +15,11 @@ from minitensor.envs.plain_data import kept
 # Evaluation seeds count up from 0, and training's lie above them all. Both fit a C int.
 FIRST_TRAINING_SEED = 2**30
 LONGEST_UNLIMITED_EPISODE = 10_000
+MOST_LOSSES = 3  # of the episodes in progress, one after another, before it counts as a fault
+
+
+class EpisodesLostError(ConnectionError):
+    """Those in progress cannot go on, but the environment can start new ones."""
 
 
 class Transition(NamedTuple):

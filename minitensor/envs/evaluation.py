@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from minitensor.envs import make
-from minitensor.envs.episodes import FIRST_TRAINING_SEED, LONGEST_UNLIMITED_EPISODE
+from minitensor.envs.episodes import (
+    FIRST_TRAINING_SEED,
+    LONGEST_UNLIMITED_EPISODE,
+    MOST_LOSSES,
+    EpisodesLostError,
+)
 from minitensor.envs.outcome import Episode, success_in
 from minitensor.envs.spaces import Observations
 from minitensor.envs.vector import as_copies
@@ -21,6 +27,15 @@ def evaluate(
 
     Each copy in a vector environment plays a fixed share, so that short episodes are not favoured.
     """
+    for _ in range(MOST_LOSSES):
+        with contextlib.suppress(EpisodesLostError):
+            return _evaluate(env, policy, episodes, first_seed)
+    return _evaluate(env, policy, episodes, first_seed)
+
+
+def _evaluate(
+    env: make.AnyEnv, policy: Callable[[Any], Any], episodes: int, first_seed: int
+) -> list[Episode]:
     if first_seed + episodes > FIRST_TRAINING_SEED:
         raise ValueError(f"evaluation seeds must stay below {FIRST_TRAINING_SEED}, where training's begin")
     # Only a backstop, since a vector environment's spec may not have the limit that its copies use.

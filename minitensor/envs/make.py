@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import io
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -26,6 +27,11 @@ EnvSource = str | Callable[..., AnyEnv] | AnyEnv
 
 def is_made(source: object) -> TypeGuard[AnyEnv]:
     return isinstance(source, gymnasium.Env | gymnasium.vector.VectorEnv)
+
+
+def is_address(source: object) -> TypeGuard[str]:
+    """Of a server. No id is all digits, so HOST:PORT is not module:Id."""
+    return isinstance(source, str) and bool(re.fullmatch(r"\w+://.*|[^/]+:\d+(/.*)?", source))
 
 
 def is_vector(env: object) -> TypeGuard[VectorEnv]:
@@ -102,7 +108,18 @@ def _is_registered(name: str) -> bool:
     )
 
 
+def _remote(address: str, **arguments: Any) -> AnyEnv:
+    from minitensor.envs.remote.client import RemoteEnv
+
+    for name in arguments.keys() - {"timeout", "reconnect_seconds", "render_mode"}:
+        where = "MINITENSOR_TOKEN, so that it is not saved" if name == "token" else "`minitensor serve --set`"
+        raise ValueError(f"with a server's address, env.{name} goes in {where}")
+    return RemoteEnv(address, **arguments)
+
+
 def _factory(name: str) -> Callable[..., AnyEnv]:
+    if is_address(name):
+        return functools.partial(_remote, name)
     module_name, _, env_id = name.rpartition(":")
     functions = []
     if module_name.endswith(".py") or "/" in module_name or module_name.startswith("."):

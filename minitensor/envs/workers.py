@@ -61,7 +61,7 @@ def _flush() -> None:
             stream.flush()
 
 
-def _detach(parent: int) -> None:
+def detach(parent: int) -> None:
     """Only the parent stops a worker, since it needs the work in progress for its checkpoint."""
     from threadpoolctl import threadpool_limits
 
@@ -83,7 +83,7 @@ class Workers:
         self._pipes: list[Connection] = []
         self._pids: list[int] = []
         self._statuses: dict[int, int] = {}  # of those that have ended
-        self._failure: WorkerError | None = None
+        self._failure: Exception | None = None
         self._ready, self._checked_at = False, 0.0
         self._seen, self._silence = self._beats.copy(), np.zeros(count)  # beats, and seconds without one
         _flush()  # or each child would print it again
@@ -112,7 +112,7 @@ class Workers:
         try:
             for inherited in self._pipes:
                 inherited.close()
-            _detach(parent)
+            detach(parent)
             with service(number, beat) as answer:
                 _send(pipe, {"answer": "ready"})
                 while True:
@@ -125,7 +125,8 @@ class Workers:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             place = f"{frame.filename}, line {frame.lineno}, in {frame.name}"
             summary = f"{type(error).__name__}: {error} ({place})"
-            _send(pipe, {"error": summary, "traceback": traceback.format_exc()})
+            outage = isinstance(error, ConnectionError) and str(error)
+            _send(pipe, {"error": summary, "traceback": traceback.format_exc(), "outage": outage})
         finally:
             _flush()
             os._exit(0)
@@ -141,7 +142,7 @@ class Workers:
         if self._failure is None:
             try:
                 return self._wait_for_answers()
-            except WorkerError as failure:
+            except (WorkerError, ConnectionError) as failure:
                 self._failure = failure
         raise self._failure
 
@@ -182,6 +183,8 @@ class Workers:
             code = self._statuses.get(number, 0)
             how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else ""
             raise WorkerError(f"worker {number} {how or f'exited with status {code}'}")
+        if message.get("outage"):
+            raise ConnectionError(f"worker {number}: {message['outage']}")
         if "error" in message:
             cause = WorkerError(f"in worker {number}:\n{message['traceback']}")
             raise WorkerError(f"worker {number} raised {message['error']}") from cause

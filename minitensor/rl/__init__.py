@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from minitensor.experiment.policy import Policy
 from minitensor.rl.agents.a2c import A2C
 from minitensor.rl.agents.a3c import A3C, GA3C
+from minitensor.rl.agents.bc import BC
 from minitensor.rl.agents.d4pg import D4PG
 from minitensor.rl.agents.ddpg import DDPG
 from minitensor.rl.agents.dqn import DQN, Rainbow
@@ -19,11 +20,13 @@ from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.replay.ring import Replay
 
 if TYPE_CHECKING:
+    from minitensor.experiment.recorder import record
     from minitensor.rl.training import Run, train
 
 __all__ = [
     "A2C",
     "A3C",
+    "BC",
     "D4PG",
     "DDPG",
     "DQN",
@@ -39,6 +42,7 @@ __all__ = [
     "Rainbow",
     "Replay",
     "Run",
+    "record",
     "train",
 ]
 
@@ -48,4 +52,6 @@ if not TYPE_CHECKING:
         # Loaded when used, so that an agent in the user's own loop does not need Gymnasium.
         if name in ("Run", "train"):
             return getattr(importlib.import_module("minitensor.rl.training"), name)
+        if name == "record":
+            return importlib.import_module("minitensor.experiment.recorder").record
         raise AttributeError(f"module 'minitensor.rl' has no attribute {name!r}")

@@ -12,6 +12,7 @@ from minitensor.experiment.settings import Settings, setting
 from minitensor.rl.agents.a2c import A2C
 from minitensor.rl.agents.a3c import A3C, GA3C
 from minitensor.rl.agents.agent import Agent
+from minitensor.rl.agents.bc import BC
 from minitensor.rl.agents.d4pg import D4PG
 from minitensor.rl.agents.ddpg import DDPG
 from minitensor.rl.agents.dqn import DQN, Rainbow
@@ -26,7 +27,7 @@ from minitensor.rl.replay.hindsight import STRATEGIES
 from minitensor.rl.schedule import LoopSettings, PaceSettings, QueueSettings, TunerSettings
 
 _AGENTS: tuple[type[Agent], ...] = (DDPG, TD3, SAC, D4PG, DQN, Rainbow, REINFORCE, A2C, PPO, TRPO)
-_AGENTS += (A3C, IMPALA, GA3C)
+_AGENTS += (A3C, IMPALA, GA3C, BC)
 ALGORITHMS = {agent.__name__.lower(): agent for agent in _AGENTS}
 
 
@@ -51,9 +52,11 @@ def agent_named(algo: Any) -> type[Agent]:
     return ALGORITHMS[algo.lower()]
 
 
-def agent_for(observation_space: Any, action_space: Any) -> tuple[type[Agent], str]:
+def agent_for(observation_space: Any, action_space: Any, has_demos: bool = False) -> tuple[type[Agent], str]:
     """A sensible agent, and what about the spaces chose it. Goals need hindsight, and so a replay buffer."""
     space, has_goals = actions_of(action_space).space, Observations.of(observation_space).goal_width > 0
+    if has_demos:
+        return DDPG if space == "Box" else BC, f"demonstrations of {space} actions"
     with_goals: dict[str, type[Agent]] = {"Box": DDPG, "Discrete": DQN}
     if has_goals and space in with_goals:
         return with_goals[space], f"goals and {space} actions"
@@ -77,4 +80,6 @@ def names_of(agent: type[Agent]) -> list[str]:
 def preset_tables_of(agent: type[Agent]) -> tuple[str, str]:
     """Its family, and its own name or that of the agent which it extends."""
     name = next(base.__name__.lower() for base in agent.__mro__ if base in _AGENTS)
+    if issubclass(agent, BC):
+        return "cloning", name
     return "off_policy" if issubclass(agent, OffPolicyAgent) else "on_policy", name

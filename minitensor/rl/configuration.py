@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,9 +14,11 @@ from minitensor import state
 from minitensor.backends import selection
 from minitensor.checks import unknown
 from minitensor.envs import make
+from minitensor.experiment.demonstrations import folder_of
 from minitensor.experiment.settings import Settings, whole_setting
 from minitensor.experiment.settings_file import can_be_saved, read_config
 from minitensor.rl.agents.agent import Agent
+from minitensor.rl.agents.ddpg import DDPG
 from minitensor.rl.algorithms import ALGORITHMS, agent_for, agent_named, groups_of, names_of, preset_tables_of
 from minitensor.rl.presets import algo_of_preset, load_preset
 from minitensor.rl.schedule import LoopSettings, TunerSettings
@@ -39,10 +42,13 @@ FREE = (
     "checkpoint_every",
     "tensorboard",
     "worker_timeout",
+    "env.timeout",
+    "env.reconnect_seconds",
+    "demos",  # the folder, that is; its steps must be the same
     "queue_size",
     *TunerSettings.names(),
 )
-_GENERAL = ("env_id", "algo", "preset", *EXECUTION)
+_GENERAL = ("env_id", "algo", "preset", "demos", *EXECUTION)
 
 
 class Plan(NamedTuple):
@@ -66,7 +72,7 @@ def _flattened(config: dict[str, Any], env: make.EnvSource | None) -> dict[str, 
     arguments = config.pop("env", {})
     if not isinstance(arguments, dict):
         raise TypeError("env must be a table of the environment's arguments; its name goes in env_id")
-    for name in ("env_id", "algo", "preset", "backend", "executor"):
+    for name in ("env_id", "algo", "preset", "demos", "backend", "executor"):
         if not isinstance(config.get(name, ""), str):
             raise TypeError(f"{name} must be text in quotes, got {config[name]!r}")
     if env is not None and config.get("env_id", "") not in ("", make.name_of(env)):
@@ -102,7 +108,7 @@ class Configuration:
     def __init__(
         self, env: make.EnvSource | None, config: state.PathLike | None, given: Mapping[str, Any]
     ) -> None:
-        optional = ("algo", "preset", "steps", "seed", *EXECUTION)
+        optional = ("algo", "preset", "demos", "steps", "seed", *EXECUTION)
         self._given = {
             name: value for name, value in given.items() if value is not None or name not in optional
         }
@@ -117,6 +123,9 @@ class Configuration:
         self.env = (values.get("env_id") or None) if env is None else env
         self.arguments = {name[4:]: value for name, value in values.items() if name.startswith("env.")}
         self.preset = values.get("preset", "default")
+        if not isinstance(demos := values.get("demos", ""), str | os.PathLike):
+            raise TypeError(f"demos must be a dataset's folder or id, got {demos!r}")
+        self.demos = str(folder_of(demos)) if demos else ""
         self.execution = {name: values.get(name) for name in EXECUTION}
 
     @contextlib.contextmanager
@@ -144,7 +153,7 @@ class Configuration:
         if self._named is None and (algo := algo_of_preset(self.preset)):
             agent, reason = ALGORITHMS[algo], f"the preset {self.preset}"
         elif self._named is None and env is not None:
-            agent, reason = agent_for(*make.spaces(env))
+            agent, reason = agent_for(*make.spaces(env), bool(self.demos))
         self._check_both(agent, reason)
         if copies and self._values.get("envs", copies) != copies:
             raise ValueError(
@@ -152,7 +161,8 @@ class Configuration:
                 "give an id or a function that makes one environment"
             )
         values = dict(getattr(agent, "replay_defaults", {}))
-        values |= load_preset(self.preset, env_name, preset_tables_of(agent)) | self._values
+        tables = [*preset_tables_of(agent), *["with_demos"] * bool(self.demos and issubclass(agent, DDPG))]
+        values |= load_preset(self.preset, env_name, tables) | self._values
         values |= {"envs": copies} if copies else {}
         if rollout := getattr(agent.settings_type.among(values), "rollout", 0):
             envs = LoopSettings.among(values).envs  # every step of a rollout must come from the same policy
@@ -177,6 +187,7 @@ class Configuration:
             "env_id": make.name_of(self.required_env()) if repeatable else "",
             "algo": plan.algo,
             "preset": self.preset,
+            **({"demos": self.demos} if self.demos else {}),
         }
         values = {name: value for group in plan.groups() for name, value in dataclasses.asdict(group).items()}
         values |= {name: value for name, value in dataclasses.asdict(as_built).items() if name != "rollout"}

@@ -11,6 +11,7 @@ from minitensor.experiment.metrics import Metrics
 from minitensor.rl.agents.agent import Agent
 from minitensor.rl.feed import Feed
 from minitensor.rl.loop import Loop, named_or_none
+from minitensor.rl.no_feed import NoFeed
 from minitensor.rl.parallel import resharding
 from minitensor.rl.recorded_feed import RecordedFeed
 from minitensor.rl.schedule import LoopSettings, Schedule
@@ -22,7 +23,12 @@ class LockstepLoop(Loop):
     """It goes on from a checkpoint with the same bits. The feed may step the evaluation's `env` too."""
 
     def __init__(
-        self, env: AnyEnv, agent: Agent, settings: LoopSettings, schedule: Schedule, feed: Feed | RecordedFeed
+        self,
+        env: AnyEnv,
+        agent: Agent,
+        settings: LoopSettings,
+        schedule: Schedule,
+        feed: Feed | RecordedFeed | NoFeed,
     ) -> None:
         super().__init__(env, agent, settings, agent._shard.ranks)
         self._schedule, self._feed, self._shard = schedule, feed, agent._shard

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from minitensor.experiment.settings import Settings, setting
+from minitensor.rl.agents.bc import BC
 from minitensor.rl.agents.off_policy import OffPolicyAgent
 from minitensor.rl.agents.on_policy import OnPolicyAgent
 
@@ -82,3 +83,15 @@ class RolloutSchedule:
 
     def learn(self, step: int) -> dict[str, float]:
         return self._agent.update()
+
+
+class CloningSchedule:
+    """A step is an update, since no environment takes any."""
+
+    when, random_steps, lagged, every = "steps", 0, False, 1
+
+    def __init__(self, agent: BC) -> None:
+        self._agent = agent
+
+    def learn(self, step: int) -> dict[str, float]:
+        return self._agent.update(step - self._agent.updates)

@@ -10,14 +10,17 @@ from typing import Any, NamedTuple
 
 from minitensor.backends import selection
 from minitensor.envs import make
+from minitensor.envs.origin import Origin
 from minitensor.envs.workers import CAN_FORK
 from minitensor.rl import collection
 from minitensor.rl.agents.a3c import A3C, GA3C
 from minitensor.rl.agents.agent import Agent
+from minitensor.rl.agents.bc import BC
 from minitensor.rl.agents.impala import IMPALA
 from minitensor.rl.configuration import Plan
 from minitensor.rl.lockstep import LockstepLoop
 from minitensor.rl.loop import Loop
+from minitensor.rl.no_feed import NoFeed
 from minitensor.rl.parallel.a3c import A3CLoop
 from minitensor.rl.parallel.asynchronous import AsyncLoop
 from minitensor.rl.parallel.crew import Crew
@@ -36,7 +39,7 @@ class Staff(NamedTuple):
     cores: int
 
 
-def _asynchronous_workers(plan: Plan, origin: collection.Origin, asked: int | None, cores: int) -> int:
+def _asynchronous_workers(plan: Plan, origin: Origin, asked: int | None, cores: int) -> int:
     kind, on_host = plan.agent_class, selection.current().is_host
     if asked is None:
         if not (origin.can_copy and CAN_FORK):
@@ -56,7 +59,7 @@ def _asynchronous_workers(plan: Plan, origin: collection.Origin, asked: int | No
     return asked
 
 
-def staff(plan: Plan, origin: collection.Origin, ranks: Ranks, workers: int | None) -> Staff:
+def staff(plan: Plan, origin: Origin, ranks: Ranks, workers: int | None) -> Staff:
     kind, crew, collectors = plan.agent_class, 0, ranks.size
     cores = collection.cores_at_hand(ranks.neighbours)
     if issubclass(kind, A3C | IMPALA) and workers != 0:
@@ -91,14 +94,14 @@ def own_settings(plan: Plan, shard: Shard) -> LoopSettings:
     )
 
 
-def _lockstep_workers(agent: Agent, schedule: Schedule, origin: collection.Origin, chosen: Staff) -> int:
+def _lockstep_workers(agent: Agent, schedule: Schedule, origin: Origin, chosen: Staff) -> int:
     if collection.is_recorded(origin.env, agent):
         return chosen.workers or 0
     copies = len(agent._shard.copies)
     return collection.count_workers(chosen.workers, copies, schedule.lagged, origin.can_copy, chosen.cores)
 
 
-def _asynchronous_loop(agent: Any, origin: collection.Origin, chosen: Staff, ranks: Any) -> AsyncLoop:
+def _asynchronous_loop(agent: Any, origin: Origin, chosen: Staff, ranks: Any) -> AsyncLoop:
     values = chosen.plan.values
     settings = LoopSettings.among(values)
     crew = Crew(chosen.crew, settings.worker_timeout)
@@ -120,12 +123,13 @@ def _asynchronous_loop(agent: Any, origin: collection.Origin, chosen: Staff, ran
 def looping(
     agent: Agent,
     schedule: Schedule,
-    origin: collection.Origin,
+    origin: Origin,
     chosen: Staff,
     ranks: Ranks,
     sets_threads: bool,
 ) -> Iterator[tuple[Loop, int]]:
     """The loop, and how many workers it has. A rank in a crew does all its work before this yields."""
+    settings = LoopSettings.among(chosen.plan.values)
     workers = chosen.workers or 0 if chosen.crew else _lockstep_workers(agent, schedule, origin, chosen)
     if sets_threads:  # the learner leaves their cores to workers that are busy while it is
         agent._backend.configure(
@@ -136,7 +140,10 @@ def looping(
         with loop.started():
             yield loop, workers
         return
-    shard, settings = agent._shard, LoopSettings.among(chosen.plan.values)
+    if isinstance(agent, BC):
+        yield LockstepLoop(origin.env, agent, settings, schedule, NoFeed()), 0
+        return
+    shard = agent._shard
     own, steps = own_settings(chosen.plan, shard), shard.steps_by(schedule.every)
     options: dict[str, Any] = {"lagged": schedule.lagged, "alone": shard.is_whole, "workers": workers}
     with collection.feeding(agent, origin, own, steps, **options) as feed:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from minitensor.envs.make import is_address
 from minitensor.experiment import checkpoint
 from minitensor.experiment.folder import CHECKPOINT_FILE, POLICY_FILE, abandon
 from minitensor.experiment.metrics import Metrics, MetricsLog
@@ -73,7 +74,9 @@ class Supervisor:
         loop.ranks.largest(not self._is_new)  # which tells the others
         if found is None:
             return
-        named_twice = found.settings.get("env_id") and identity["env_id"]  # one made in Python has no name
+        # A server may move, and an environment made in Python has no name.
+        names = found.settings.get("env_id"), identity["env_id"]
+        named_twice = all(names) and not any(map(is_address, names))
         checkpoint.check_same(folder, found.settings, identity, FREE if named_twice else (*FREE, "env_id"))
         if (done := found.arrays.get("loop.step", 0)) > loop.settings.steps:
             raise ValueError(
@@ -100,10 +103,13 @@ class Supervisor:
                 self._loop.ranks.largest(0)
                 self._follow(log, callback, progress)
         except BaseException as error:
-            can_save = (
-                self._loop.between_steps and self._loop.ranks.size == 1
-            )  # other ranks would not join in
-            if isinstance(error, Exception) and can_save:  # as from evaluation, or a callback
+            # An error from evaluation, a callback or a server that is gone leaves the loop's state whole.
+            is_whole = self._loop.between_steps or (
+                isinstance(error, ConnectionError) and self._loop.step > 0
+            )
+            if (
+                isinstance(error, Exception) and is_whole and self._loop.ranks.size == 1
+            ):  # others would not join in
                 with contextlib.suppress(Exception):
                     self._save_progress()
             if self._is_new and not self._rows:  # so that the folder is free for other settings

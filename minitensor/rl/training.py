@@ -13,23 +13,32 @@ from typing import Any
 from minitensor import state
 from minitensor.backends import selection
 from minitensor.envs import make
+from minitensor.envs.origin import Origin
 from minitensor.envs.plain_data import from_bytes, to_bytes
 from minitensor.envs.spaces import Observations
 from minitensor.experiment import folder as run_folder
+from minitensor.experiment.demonstrations import recorded_on
 from minitensor.experiment.metrics import Metrics
 from minitensor.experiment.policy import Policy
 from minitensor.rl import staffing, supervisor
 from minitensor.rl.agents.agent import Agent
+from minitensor.rl.agents.bc import BC
 from minitensor.rl.agents.off_policy import OffPolicyAgent
 from minitensor.rl.algorithms import ReplaySettings
-from minitensor.rl.collection import Origin
 from minitensor.rl.configuration import Configuration, Plan
 from minitensor.rl.loop import Loop
 from minitensor.rl.parallel import launcher
 from minitensor.rl.ranks import Ranks, Shard, building_for, current_shard
 from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.replay.ring import Replay
-from minitensor.rl.schedule import LoopSettings, PaceSettings, ReplaySchedule, RolloutSchedule, Schedule
+from minitensor.rl.schedule import (
+    CloningSchedule,
+    LoopSettings,
+    PaceSettings,
+    ReplaySchedule,
+    RolloutSchedule,
+    Schedule,
+)
 from minitensor.rl.supervisor import Callback
 
 
@@ -74,10 +83,22 @@ def make_agent(
     build: Any = plan.agent_class
     if not issubclass(plan.agent_class, OffPolicyAgent):
         agent = build(*spaces, seed=loop.seed, **networks, **own)
-        return agent, RolloutSchedule(agent)
+        return agent, CloningSchedule(agent) if isinstance(agent, BC) else RolloutSchedule(agent)
     replay = make_replay(env, spaces, ReplaySettings.among(values), loop)
     agent = build(*spaces, replay, seed=loop.seed, **networks, **own)
     return agent, ReplaySchedule(agent, PaceSettings.among(values))
+
+
+def _show_demonstrations(agent: Agent, dataset: str, env_name: str) -> None:
+    if not dataset:
+        if isinstance(agent, BC):
+            raise ValueError("bc clones a dataset: name one with --demos. `minitensor record` makes them")
+        return
+    agent.learn_from(dataset)
+    if (other := recorded_on(dataset)) not in ("", env_name):
+        warnings.warn(
+            f"{dataset} was recorded on {other}, and its rewards are used as they are", stacklevel=3
+        )
 
 
 @contextlib.contextmanager
@@ -124,7 +145,7 @@ def train(
     environment, which may be a vector one. Settings come from the defaults, then `preset`, then the TOML file
     `config`, then the arguments; one named "env.key" is passed to the environment. Without `algo`, the
     spaces choose the agent. One with a replay buffer uses hindsight wherever there are goals. `callback` gets
-    each row of metrics, and stops the run by returning True.
+    each row of metrics, and stops the run by returning True. `demos` names a Minari dataset to learn from.
 
     In a process that mpiexec or srun started, all the ranks train one agent, unless `mpi` is false.
     """
@@ -145,6 +166,7 @@ def train(
         envs = staff.plan.values["envs"]
         with building_for(Shard(Ranks() if staff.crew else ranks, envs)):
             agent, schedule = make_agent(staff.plan, single, make.spaces(opened), **networks)
+        _show_demonstrations(agent, given.demos, plan.env_name)
         folder = stack.enter_context(_named_folder(out, plan, ranks))
         # Workers are forked here, so that they hold neither the folder's lock nor a restored buffer.
         sets_threads = backend.name == "cpu" and options["threads"] is None
@@ -158,6 +180,7 @@ def train(
         saved = given.saved(backend.name, plan, agent.settings)
         identity = {name: value for name, value in saved.items() if name != "env"}
         identity |= {"environment": plan.env_name}
+        identity |= {"demonstrations": agent._demonstrated} if given.demos else {}
         identity |= {f"env.{key}": value for key, value in given.arguments.items()}
         stack.enter_context(run_folder.claimed(folder))
         supervising = supervisor.Supervisor(folder, loop, saved, identity)

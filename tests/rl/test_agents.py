@@ -9,11 +9,13 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 import minitensor as mt
 from minitensor import rl
 from minitensor.experiment.policy import check_fits
-from minitensor.rl.algorithms import ALGORITHMS, agent_for, names_of
+from minitensor.rl.algorithms import ALGORITHMS as WITH_CLONING
+from minitensor.rl.algorithms import agent_for, names_of
 from minitensor.tasks import TensorEnv
 from tests.runs import timeless, train_in_pieces
 from tests.toy_envs import Point, Target, goal_space
 
+ALGORITHMS = {name: agent for name, agent in WITH_CLONING.items() if name != "bc"}  # see test_imitation.py
 ON_POLICY = ["reinforce", "a2c", "ppo", "trpo"]
 ASYNCHRONOUS = ["a3c", "impala", "ga3c"]  # here they run in the usual loop; tests/rl/parallel has their own
 CONTINUOUS, DISCRETE = ["ddpg", "td3", "sac", "d4pg"], ["dqn", "rainbow"]

@@ -326,3 +326,43 @@ def test_ga3cs_padded_logarithm():
         return -np.mean(batch.advantage.numpy() * np.log(taken + 0.1))
 
     check(agent.actor, lambda: (agent._actor_gradient(batch), agent._metrics[1])[1], loss)
+
+
+@pytest.mark.parametrize(
+    ("kind", "q_filter"), [(rl.DDPG, True), (rl.DDPG, False), (rl.TD3, True), (rl.D4PG, True)]
+)
+def test_the_cloning_loss(kind, q_filter):
+    agent = precise(kind, BOX, q_filter=q_filter, cloning_weight=0.7, action_penalty=0, batch_size=ROWS)
+    agent._demonstrations, agent._own_rows = True, 1
+    (inputs, shown), judge = transitions(agent)[:2], agent._judge()
+    nudge = mt.Tensor([[0.1, 0.1], [-0.1, -0.1]])  # one way the value rises, and the other it falls
+    inputs[2] = inputs[1]
+    shown[1:3] = mt.tanh(agent.actor.predict(inputs[1:3])) + nudge
+
+    def parts():
+        action = np.tanh(of(agent.actor, inputs))
+        return action, of(judge, inputs, action).mean(axis=1), of(judge, inputs, shown).mean(axis=1)
+
+    def loss():
+        action, q, q_shown = parts()
+        distances = ((action - shown.numpy()) ** 2).sum(axis=1) * ((q_shown > q) | (not q_filter))
+        return -q.mean() + 0.7 * distances[1:].mean()
+
+    _, q, q_shown = parts()
+    assert 0 < (q_shown > q)[1:].sum() < ROWS - 1
+    check(agent.actor, lambda: agent._actor_gradient(inputs, shown), loss, [agent.critic])
+
+
+@ACTION_SPACES
+def test_behaviour_cloning(actions):
+    agent = copy.deepcopy(
+        rl.BC(STATES, actions, hidden=[4], activation="tanh"), {COPY_FLOATS_AS: np.dtype("float64")}
+    )
+    inputs, action = transitions(agent)[:2]
+
+    def loss():
+        if actions is BOX:
+            return ((of(agent.actor, inputs) - action.numpy()) ** 2).mean()
+        return -log_prob_and_entropy(agent, inputs, action)[0].mean()
+
+    check(agent.actor, lambda: agent._actor_gradient(inputs, action), loss)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from minitensor.envs.actions import actions_of
 from minitensor.envs.normalizer import NetworkInput
 from minitensor.envs.spaces import Observations
 from minitensor.envs.steps import NOT_SAID, Columns, Steps, StepWriter
+from minitensor.experiment.demonstrations import read_steps
 from minitensor.experiment.policy import Policy
 from minitensor.experiment.settings import Settings, check_names, setting
 from minitensor.functions import zeros
@@ -65,8 +67,10 @@ class Agent(ABC):
     def __init__(
         self, observation_space: Any, action_space: Any, seed: int | None, settings: Mapping[str, Any]
     ) -> None:
-        if "actor" in settings:
-            raise TypeError(f"{type(self).__name__} has no actor: it acts by its critic")
+        for name in settings.keys() & {"actor", "critic"}:
+            raise TypeError(
+                f"{type(self).__name__} has no {name}" + ": it acts by its critic" * (name == "actor")
+            )
         check_names(settings, self.settings_type)
         self.settings = given = self.settings_type(**settings)
         self._backend, self._shard = selection.current(), current_shard()
@@ -81,6 +85,7 @@ class Agent(ABC):
         clip = given.input_clip if given.normalize_inputs else float(np.finfo(np.float32).max)
         self._inputs = NetworkInput(self._observations, clip, given.min_std, given.relative_goal)
         self.steps = self.updates = 0
+        self._demonstrated = ""  # what tells its demonstrations from others, if it has any
         self._metrics = zeros(len(self.metric_names))
         self._first_rates: list[tuple[Optimizer, float]] = []
         self._lr_share = math.nan  # of those, as last set
@@ -243,6 +248,22 @@ class Agent(ABC):
 
     # Learning
 
+    def learn_from(self, dataset: state.PathLike) -> None:
+        """Use a Minari dataset's episodes, by its folder or id, in every update from now on."""
+        rows = read_steps(dataset, self._columns)
+        with self._own_context():
+            self._keep_demonstrations(rows)
+            if self.settings.normalize_inputs and not self.updates:
+                self._inputs.update(Tensor(rows[:, self._columns.state]))
+        self._demonstrated = f"{len(rows):,} steps, checksum {zlib.crc32(rows.tobytes()):08x}"
+
+    def _keep_demonstrations(self, rows: Array) -> None:
+        raise TypeError(f"{type(self).__name__} cannot use demonstrations. BC, DDPG, TD3 and D4PG can")
+
+    def _progress(self) -> int:
+        """What `decay_steps` counts."""
+        return self.steps
+
     def _descend(self, *optimizers: Optimizer, max_norm: float | None = None) -> None:
         """Step along the gradients. They are all taken first, so that ranks exchange them in one message."""
         self._shard.average([one.grad for optimizer in optimizers for one in optimizer._parameters])
@@ -255,7 +276,7 @@ class Agent(ABC):
         """In a few hundred stairs, since setting a rate costs as much as a small update."""
         if not self.settings.decay_steps:
             return
-        share = max(1 - _STAIRS * self.steps // self.settings.decay_steps / _STAIRS, _LAST_LR_SHARE)
+        share = max(1 - _STAIRS * self._progress() // self.settings.decay_steps / _STAIRS, _LAST_LR_SHARE)
         if share != self._lr_share:
             self._lr_share = share
             for optimizer, first in self._first_rates:

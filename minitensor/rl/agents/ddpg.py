@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from minitensor.backends.dtypes import Array
+from minitensor.capture import Captured
+from minitensor.envs.steps import Steps
 from minitensor.experiment.architecture import ends_in_tanh
 from minitensor.experiment.policy import Policy
 from minitensor.experiment.settings import defaults, setting
@@ -33,6 +36,13 @@ class DDPGSettings(ActorCriticSettings):
     )
     clip_targets: bool = setting(True, "keep the critic's targets within the returns that the rewards allow")
     scale_rewards: bool = setting(True, "rescale rewards whose largest size is below 1 or above 10")
+    demo_fraction: float = setting(
+        0.25, "share of each batch that comes from demonstrations, if any", "(0, 1)"
+    )
+    cloning_weight: float = setting(
+        1.0, "weight of the actor's squared distance from their actions", "[0, inf)"
+    )
+    q_filter: bool = setting(True, "clone an action only where the critic values it above the actor's")
 
 
 class DDPG(OffPolicyAgent):
@@ -61,6 +71,7 @@ class DDPG(OffPolicyAgent):
     ) -> None:
         super().__init__(observation_space, action_space, replay, seed, settings)
         given, inputs, actions = self.settings, self._inputs.width, self._actions.width
+        self._spaces = observation_space, action_space
         self._has_metric_critic = critic is None and given.critic_embedding > 0
         self.actor = self._network("actor", actor, inputs, actions)
         self.critic = self._make_critic(
@@ -102,7 +113,7 @@ class DDPG(OffPolicyAgent):
         if not actor_too:
             self._descend(self.critic_optimizer)
             return errors, critic_loss
-        actor_loss = self._actor_gradient(batch.inputs)
+        actor_loss = self._actor_gradient(batch.inputs, batch.action)
         self._descend(self.critic_optimizer, self.actor_optimizer)
         return errors, critic_loss, actor_loss
 
@@ -133,14 +144,42 @@ class DDPG(OffPolicyAgent):
         """The network whose mean output the actor climbs."""
         return self.critic
 
-    def _actor_gradient(self, inputs: Tensor) -> Tensor:
+    def _actor_gradient(self, inputs: Tensor, taken: Tensor | None = None) -> Tensor:
         """Loss: −mean Q(s, μ(s)) + penalty · mean μ(s)². The gradient passes through the critic."""
         penalty, action, critic = self.settings.action_penalty, self._policy(inputs), self._judge()
         q = critic(concat([inputs, action], axis=1))
         d_critic_input = critic.compute_gradient(full(q.shape, -1 / q.size, q.dtype), parameters=False)
         d_action = d_critic_input[:, inputs.shape[1] :] + action * (2 * penalty / action.size)
+        loss = penalty * (action * action).mean() - q.mean()
+        if self._demonstrations and taken is not None:
+            shown = slice(self._own_rows, None)
+            cloning, slope = self._cloning(inputs[shown], taken[shown], action[shown], q[shown])
+            d_action[shown] += slope
+            loss = loss + cloning
         self._policy.compute_gradient(d_action)
-        return penalty * (action * action).mean() - q.mean()
+        return loss
+
+    def _cloning(self, inputs: Tensor, shown: Tensor, action: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+        """Loss: weight · the mean of [Q(s, a) > Q(s, μ(s))] |μ(s) − a|² over demonstrations, and its slope.
+
+        The filter lets the actor leave a demonstration once it knows better (Nair et al., 2018).
+        """
+        gap = action - shown
+        if self.settings.q_filter:
+            gain = self._judge().predict(concat([inputs, shown], axis=1)) - q
+            gap = gap * (gain.mean(axis=1, keepdims=True) > 0)
+        weight = self.settings.cloning_weight / len(gap)
+        return weight * (gap * gap).sum(), 2 * weight * gap
+
+    def _keep_demonstrations(self, rows: Array) -> None:
+        """They have a buffer of their own, so that they are never overwritten."""
+        size = self._drawn_slots.shape[1]
+        if size < 2:
+            raise ValueError("with demonstrations, batch_size must be at least 2 for each rank")
+        self._own_rows = min(max(round(size * (1 - self.settings.demo_fraction)), 1), size - 1)
+        self._demonstrations = Replay(*self._spaces, capacity=len(rows), n_step=self.replay.n_step)
+        self._demonstrations._extend(Steps(rows))
+        self._recorded_learn, self._batches_left = Captured(self._learn_from_next_batch, self._backend), 0
 
     def policy(self) -> Policy:
         return self._policy_of(self.acting_actor, adds_tanh=self._adds_tanh)

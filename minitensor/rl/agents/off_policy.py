@@ -99,6 +99,8 @@ class OffPolicyAgent(Agent):
         inputs = self._inputs.width
         self._drawn = [zeros((*shape, width)) for width in (inputs, self._actions.width, 1, inputs, 1, 1)]
         self._drawn_slots, self._next_batch, self._batches_left = zeros(shape, "int64"), zeros((), "int64"), 0
+        self._demonstrations: Replay | None = None
+        self._own_rows = shape[1]  # of each batch; the rest come from the demonstrations
         self._followers: list[tuple[Layer, Layer, float]] = []  # a copy, what it follows, its polyak
         self._recorded_stage = Captured(self._stage, self._backend)
         self._recorded_learn = Captured(self._learn_from_next_batch, self._backend)
@@ -184,20 +186,26 @@ class OffPolicyAgent(Agent):
         return self._checked(values if self._cpu_copy else self._metrics.tolist())
 
     def _draw_batches(self) -> None:
-        batch = self.replay.sample(self._drawn_slots.size, self.settings.gamma)
+        (batches, size), own = self._drawn_slots.shape, self._own_rows
+        batch = self.replay.sample(batches * own, self.settings.gamma)
         if self._counted < self.replay._added and self.settings.normalize_inputs:
             self._inputs.update(self.replay._states_since(self._counted), self._shard.moments)
-        self._counted, self._batches_left = self.replay._added, self.settings.batches_per_draw
-        self._recorded_stage(batch.rows, batch._first_reward, batch.discount, batch.weight, batch.slots)
+        self._counted, self._batches_left = self.replay._added, batches
+        draws = {0: batch}  # by the row that they begin at
+        if self._demonstrations:
+            draws[own] = self._demonstrations.sample(batches * (size - own), self.settings.gamma)
+        for first, one in draws.items():
+            self._recorded_stage(first, one.rows, one._first_reward, one.discount, one.weight, one.slots)
 
     def _stage(
-        self, rows: Tensor, first_reward: Tensor, discount: Tensor, weight: Tensor, slots: Tensor
+        self, first: int, rows: Tensor, first_reward: Tensor, discount: Tensor, weight: Tensor, slots: Tensor
     ) -> None:
         columns, seen = self._columns, self._reward_range
         inputs, next_inputs = (self._inputs(rows[:, part]) for part in (columns.state, columns.next_state))
         parts = inputs, rows[:, columns.action], rows[:, columns.reward], next_inputs, discount, weight, slots
         for drawn, part in zip((*self._drawn, self._drawn_slots), parts, strict=True):
-            drawn.reshape(part.shape)[...] = part
+            place = drawn[:, first : first + len(rows) // len(drawn)]
+            place[...] = part.reshape(place.shape)
         loss, gain = self._shard.largest(stack([-first_reward.min(), first_reward.max()]))
         seen[0], seen[1] = minimum(seen[0], -loss), maximum(seen[1], gain)
         self._next_batch[...] = 0
@@ -208,7 +216,9 @@ class OffPolicyAgent(Agent):
             errors, *metrics = self._learn(
                 batch if self.replay._priorities else batch._replace(weight=1.0), actor_too
             )
-        self.replay.prioritize(self._drawn_slots[self._next_batch], errors)
+        self.replay.prioritize(
+            self._drawn_slots[self._next_batch][: self._own_rows], errors[: self._own_rows]
+        )
         self._metrics[: len(metrics)] = stack(metrics)
         self._next_batch += 1
         if move_targets:
@@ -234,6 +244,7 @@ class OffPolicyAgent(Agent):
     def _work_in_hand(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = dict(zip(Transitions._fields, self._drawn, strict=True))
         tensors |= {"slots": self._drawn_slots, "next_batch": self._next_batch, "metrics": self._metrics}
+        tensors |= {"demonstrations_random": self._demonstrations._stream} if self._demonstrations else {}
         return tensors | (state.prefixed("cpu_copy", self._cpu_copy.tensors()) if self._cpu_copy else {})
 
     def _checkpoint(self) -> state.StateDict:

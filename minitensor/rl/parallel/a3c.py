@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
+from minitensor.envs.origin import Origin
 from minitensor.rl.agents.on_policy import OnPolicyAgent
-from minitensor.rl.collection import Origin, feeding
+from minitensor.rl.collection import feeding
 from minitensor.rl.parallel.asynchronous import AnyFeed, AsyncLoop
 from minitensor.rl.parallel.crew import Crew
 from minitensor.rl.parallel.ledger import Account, Sums

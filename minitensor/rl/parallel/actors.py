@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from minitensor.backends.dtypes import Array
+from minitensor.envs.origin import Origin
 from minitensor.envs.steps import Steps
 from minitensor.rl.agents.impala import IMPALA
 from minitensor.rl.agents.on_policy import OnPolicyAgent
-from minitensor.rl.collection import Origin
 from minitensor.rl.parallel.asynchronous import AnyFeed, AsyncLoop
 from minitensor.rl.parallel.crew import Crew
 from minitensor.rl.parallel.ledger import Account

@@ -12,11 +12,11 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from minitensor import state
+from minitensor.envs.origin import Origin
 from minitensor.envs.outcome import Tally
 from minitensor.experiment.metrics import ACTIVITIES, Metrics
 from minitensor.random import new_stream
 from minitensor.rl.agents.on_policy import OnPolicyAgent
-from minitensor.rl.collection import Origin
 from minitensor.rl.feed import Feed
 from minitensor.rl.loop import Loop
 from minitensor.rl.parallel.crew import Crew

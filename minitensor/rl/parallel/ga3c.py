@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Mapping
 
 from minitensor.backends import selection
 from minitensor.backends.dtypes import Array
+from minitensor.envs.origin import Origin
 from minitensor.envs.steps import Columns
 from minitensor.rl.agents.on_policy import OnPolicyAgent
-from minitensor.rl.collection import Origin, feeding_on_host
+from minitensor.rl.collection import feeding_on_host
 from minitensor.rl.parallel.actors import ActorLoop, Intake
 from minitensor.rl.parallel.asynchronous import NAP_SECONDS
 from minitensor.rl.parallel.crew import Crew

@@ -10,8 +10,9 @@ import numpy as np
 
 from minitensor.backends import selection
 from minitensor.capture import Captured
+from minitensor.envs.origin import Origin
 from minitensor.rl.agents.impala import IMPALA
-from minitensor.rl.collection import Origin, feeding
+from minitensor.rl.collection import feeding
 from minitensor.rl.parallel.actors import ActorLoop, Intake
 from minitensor.rl.parallel.asynchronous import NAP_SECONDS
 from minitensor.rl.parallel.crew import Crew

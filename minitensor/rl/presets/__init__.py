@@ -1,7 +1,8 @@
 """Named sets of settings.
 
 In a preset's TOML file, ["PATTERNS"."AGENTS"] applies to the ids that match any of the patterns, for the
-agents that it names, or for the family `off_policy` or `on_policy`. Later tables win. A preset that is made
+agents that it names, or for the family `off_policy` or `on_policy`; `with_demos` is for DDPG's family when it
+has demonstrations. Later tables win. A preset that is made
 for one agent names it in `algo`.
 """
 

@@ -7,40 +7,16 @@ after it has agreed with row-by-row calls.
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from minitensor.backends.dtypes import Array
 from minitensor.envs.spaces import Observations, row_of
+from minitensor.envs.tripwire import GoalFunction, tripwire
 from minitensor.rl.replay.infos import InfoLog
-
-GoalFunction = Callable[[Any, Any, Any], Any]  # (achieved_goal, desired_goal, info)
-
-
-def _tripwire(uses: set[str]) -> Any:
-    """An argument that raises on any use, and notes it, since NumPy swallows some errors."""
-
-    def trip(*_: Any) -> NoReturn:
-        uses.add("used")
-        raise TypeError("this value is not available")
-
-    hooks = ("getattribute", "bool", "eq", "ne", "hash", "str", "len", "iter", "getitem", "sub", "rsub")
-    return type("Tripwire", (), {f"__{hook}__": trip for hook in hooks})()
-
-
-def reads_arguments(function: GoalFunction) -> bool:
-    """False for one like Fetch's `compute_terminated`, whose answer cannot depend on the goal."""
-    uses: set[str] = set()
-    try:
-        answer = function(_tripwire(uses), _tripwire(uses), _tripwire(uses))
-    except NotImplementedError:
-        return False
-    except Exception:
-        return True
-    return bool(uses) or not isinstance(answer, bool | int | np.bool_ | None)
 
 
 class RowFunction:
@@ -51,7 +27,7 @@ class RowFunction:
             )
         self._name, self._function, self._observations, self._infos = name, function, observations, infos
         self._info_forms = [self._dict_of_arrays, self._array_of_dicts]  # those not yet ruled out
-        self._trusted, self._patchy = False, _tripwire(set())
+        self._trusted, self._patchy = False, tripwire(set())
 
     @property
     def findings(self) -> list[int]:
@@ -99,16 +75,25 @@ class RowFunction:
         achieved, desired = map(self._observations.decode_goals, (achieved, desired))
         try:
             values = np.asarray(self._function(achieved, desired, self._info_forms[0](slots)), np.float64)
+        except ConnectionError:
+            raise
         except Exception:  # if the fault is not about batches, the row-by-row calls raise it
             return None
         return values.reshape(-1) if values.shape in ((len(slots),), (len(slots), 1)) else None
 
     def row_by_row(self, achieved: Array, desired: Array, slots: Array) -> Array:
         reached, wanted = map(self._observations.decode_goals, (achieved, desired))
-        values = np.empty(len(slots))
-        for row, slot in enumerate(slots.tolist()):
+        calls = [
+            [row_of(reached, at), row_of(wanted, at), self._infos.row(slot)]
+            for at, slot in enumerate(slots.tolist())
+        ]
+        values, answers = np.empty(len(slots)), None
+        if hasattr(self._function, "for_each"):  # a server's, where each call would be a round trip
+            with contextlib.suppress(ValueError, IndexError):
+                answers = self._function.for_each(calls)
+        for row, arguments in enumerate(calls):
             try:
-                value = self._function(row_of(reached, row), row_of(wanted, row), self._infos.row(slot))
+                value = answers[row] if answers else self._function(*arguments)
             except (ValueError, IndexError):  # it may take batches only, as with norm(a - b, axis=1)
                 one = slice(row, row + 1)
                 value = self._batched(achieved[one], desired[one], slots[one]) if self._info_forms else None

@@ -10,11 +10,11 @@ from minitensor import state
 from minitensor.backends.dtypes import Array
 from minitensor.checks import real_number, unknown
 from minitensor.envs.steps import Steps
+from minitensor.envs.tripwire import GoalFunction
 from minitensor.functions import where
 from minitensor.random import rand
 from minitensor.rl.replay.batch import Fields
 from minitensor.rl.replay.episode_index import EpisodeIndex
-from minitensor.rl.replay.goal_functions import GoalFunction
 from minitensor.rl.replay.infos import InfoLog
 from minitensor.rl.replay.labels import Labeller
 from minitensor.rl.replay.ring import Replay

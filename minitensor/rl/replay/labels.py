@@ -10,7 +10,8 @@ import numpy as np
 from minitensor import state
 from minitensor.backends.dtypes import Array
 from minitensor.envs.steps import NOT_SAID, Columns, Steps
-from minitensor.rl.replay.goal_functions import GoalFunction, RowFunction, reads_arguments
+from minitensor.envs.tripwire import GoalFunction, reads_arguments
+from minitensor.rl.replay.goal_functions import RowFunction
 from minitensor.rl.replay.infos import InfoLog
 
 

@@ -1,0 +1,125 @@
+"""Playing episodes into a Minari dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from minitensor import state
+from minitensor.checks import needs_extra, whole_number
+from minitensor.envs import make
+from minitensor.envs.actions import actions_of
+from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition, play, training_seed
+from minitensor.envs.outcome import Episode
+from minitensor.envs.spaces import Observations
+from minitensor.experiment.demonstrations import minari_with_hdf5
+from minitensor.experiment.policy import Policy, check_fits
+from minitensor.experiment.stopping import deferred_signals
+
+
+def _stacked(space: Any, values: Sequence[Any]) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _stacked(part, [value[key] for value in values]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_stacked(part, [value[at] for value in values]) for at, part in enumerate(space))
+    return np.array(values, space.dtype)
+
+
+def _infos(steps: Sequence[Transition]) -> dict[str, Any]:
+    """The numbers that every step has. Minari wants a first entry for the reset, which is zeros here."""
+    columns = {}
+    for key in steps[0].info:
+        with contextlib.suppress(KeyError, ValueError):
+            values = np.array([step.info[key] for step in steps])
+            if values.dtype.kind in "fiub" and values.size and re.fullmatch(r"[\w -]+", str(key)):
+                columns[str(key)] = np.concatenate([np.zeros_like(values[:1]), values])
+    return columns
+
+
+def _played(env: make.Env, policy: Callable[[Any], Any], seed: int) -> tuple[Mapping[str, Any], Episode]:
+    codec, layout = actions_of(env.action_space), Observations.of(env.observation_space)
+    limit, steps = max(make.time_limit(env), LONGEST_UNLIMITED_EPISODE), []
+
+    def act(observation: Any) -> Any:
+        """Checked, and clipped to the space, so that what is saved is what the environment did."""
+        layout.encode_one(observation)
+        codec.encode(action := policy(observation))
+        space: Any = env.action_space
+        action = np.clip(action, space.low, space.high) if codec.space == "Box" else action
+        return np.asarray(action, space.dtype)[()]
+
+    getattr(policy, "reset", int)()
+    for step, episode in play(env, act, seed):  # noqa: B007
+        steps.append(step)
+        if len(steps) == limit:
+            steps[-1] = step._replace(truncated=True)
+            break
+    seen = [steps[0].observation, *(step.next_observation for step in steps)]
+    return {
+        "observations": _stacked(env.observation_space, seen),
+        "actions": _stacked(env.action_space, [step.action for step in steps]),
+        "rewards": np.array([step.reward for step in steps], np.float64),
+        "terminations": np.array([step.terminated for step in steps]),
+        "truncations": np.array([step.truncated for step in steps]),
+        "infos": _infos(steps),
+    }, episode
+
+
+def _spec_of(env: make.Env) -> Any:
+    with contextlib.suppress(TypeError, ValueError, AttributeError):  # none, or one that holds a function
+        return env.spec.to_json() and env.spec  # type: ignore[union-attr]
+    return None
+
+
+def record(
+    env: make.Env, policy: Callable[[Any], Any], out: state.PathLike, episodes: int = 100, seed: int = 0
+) -> list[Episode]:
+    """Play `episodes` with `policy`, a function from an observation to an action, into the new folder `out`.
+
+    If the policy has a `reset()`, that is called before each episode. Episodes are seeded as training's are,
+    so evaluation never meets them. After Ctrl-C or an error, the dataset has those that were finished.
+    """
+    episodes, seed, folder = (
+        whole_number("episodes", episodes),
+        whole_number("seed", seed, 0),
+        Path(out).resolve(),
+    )
+    if not make.is_made(env) or make.is_vector(env) or not callable(policy):
+        raise TypeError(f"record takes one Gymnasium environment and a function, got {env!r} and {policy!r}")
+    if isinstance(policy, Policy):
+        check_fits(policy, *make.spaces(env))
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise FileExistsError(f"{out} already exists: choose another folder, so that nothing is overwritten")
+    minari = minari_with_hdf5("recording episodes")
+    buffers = needs_extra("minari.data_collector", "demos", "recording episodes")
+    name = re.sub(r"[^-\w]", "_", folder.name)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft, played = (
+        Path(tempfile.mkdtemp(state.DRAFT_SUFFIX, f".{folder.name}.", folder.parent)),
+        list[Episode](),
+    )
+    with deferred_signals("stopping after this episode") as signals:
+        try:
+            storage = minari.dataset.minari_storage.MinariStorage.new(
+                draft / "data", *make.spaces(env), _spec_of(env), jpeg_encoding=False
+            )
+            dataset_id = name if re.search(r".-v\d+$", name) else f"{name}-v0"
+            storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__})
+            while len(played) < episodes and not signals:
+                fields, episode = _played(env, policy, own_seed := training_seed(seed, len(played)))
+                storage.update_episodes([buffers.EpisodeBuffer(seed=own_seed, **fields)])
+                played.append(episode)
+        finally:
+            if played:
+                folder.mkdir(exist_ok=True)
+                (draft / "data").rename(folder / "data")
+            shutil.rmtree(draft)
+    return played
