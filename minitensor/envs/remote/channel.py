@@ -7,7 +7,10 @@ add a wake-up to every step, and would not survive a fork.
 from __future__ import annotations
 
 import contextlib
+import os
+import selectors
 import socket
+import time
 from collections import deque
 from typing import Any
 
@@ -18,6 +21,9 @@ VERSION = "minitensor.v1"  # the WebSocket subprotocol
 TOKEN_VARIABLE = "MINITENSOR_TOKEN"
 DEFAULT_PORT = 7711
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # a silent machine is gone after 30 s
+_SPIN_SECONDS = 0.003
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # these need no descriptor
+_give_way = getattr(os, "sched_yield", int)
 
 
 class Channel:
@@ -26,6 +32,8 @@ class Channel:
     def __init__(self, link: socket.socket, protocol: Protocol) -> None:
         self.link, self.protocol = link, protocol
         self._events: deque[Any] = deque()
+        self._is_brisk, self._readable = False, _Selector()
+        self._readable.register(link, selectors.EVENT_READ)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEPALIVE.items():
@@ -62,6 +70,17 @@ class Channel:
         self.flush()
 
     def receive(self) -> bytes:
+        """If the last message came quickly, it watches for this one: waking takes longer than many a step."""
+        began = time.perf_counter()
+        while self._is_brisk and not self._events and time.perf_counter() < began + _SPIN_SECONDS:
+            if self._readable.select(0):
+                break
+            _give_way()
+        content = self._next_message()
+        self._is_brisk = time.perf_counter() < began + _SPIN_SECONDS
+        return content
+
+    def _next_message(self) -> bytes:
         parts = []
         while True:
             frame: Frame = self.next_event()

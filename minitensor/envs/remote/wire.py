@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 _ARRAY, _SCALAR, _TUPLE, _SET, _OBJECTS = range(1, 6)  # extension types
+_FIRST_BYTES = 512  # of a packer's buffer, which grows; the usual 256 KB comes fresh from the system
 _KINDS = "fiubU"
 _PLAIN: tuple[Any, ...] = int, float, str, list
 
@@ -19,7 +20,7 @@ def _extension(value: Any) -> Any:
     """For whatever is not exactly one of MessagePack's own types. An arbitrary object becomes nil."""
     if isinstance(value, np.ndarray | np.generic):
         if value.dtype.kind in _KINDS:
-            content = msgpack.packb([value.dtype.str, value.shape, value.tobytes()])
+            content = msgpack.packb([value.dtype.str, value.shape, value.tobytes()], buf_size=_FIRST_BYTES)
             return msgpack.ExtType(_ARRAY if isinstance(value, np.ndarray) else _SCALAR, content)
         if value.dtype == object:
             return msgpack.ExtType(_OBJECTS, packed([list(value.shape), list(value.flat)]))
@@ -33,7 +34,7 @@ def _extension(value: Any) -> Any:
 
 
 def packed(value: Any) -> bytes:
-    content: bytes = msgpack.packb(value, default=_extension, strict_types=True)
+    content: bytes = msgpack.packb(value, default=_extension, strict_types=True, buf_size=_FIRST_BYTES)
     return content
 
 
