@@ -1,7 +1,8 @@
 """Cloning, RL and both on FetchPickAndPlace: python benchmarks/imitation.py [--seeds 0 1 2] [--plot FILE]
 
 Each seed has its own 100 scripted demonstrations. Every run has its default preset, and is scored every 5,000
-steps on 100 unseen episodes. One without demonstrations stops once it has reached 90%.
+steps on 50 unseen episodes. One without demonstrations stops once it has reached 90%. Nothing is timed, so the
+seeds run at once, on a thread each.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import argparse
 import math
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -30,7 +32,8 @@ Curve = list[tuple[int, float]]
 
 def curves_of(seed: int, scratch: str) -> dict[str, Curve]:
     def train(name: str, **settings: Any) -> Curve:
-        run = mt.rl.train(ENV, seed=seed, out=f"{scratch}/{seed}-{name}", eval_episodes=100, **settings)
+        settings |= {"eval_episodes": 50, "workers": 0, "threads": 1}
+        run = mt.rl.train(ENV, seed=seed, out=f"{scratch}/{seed}-{name}", **settings)
         return [(row["step"], row["eval_success"]) for row in run.metrics if row["eval_success"] is not None]
 
     with make.opened(ENV, {}) as env:
@@ -74,8 +77,8 @@ def main() -> None:
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
     print(machine("numba", "mujoco", "minari"), end="\n\n")
-    with tempfile.TemporaryDirectory() as scratch:
-        results = [curves_of(seed, scratch) for seed in args.seeds]
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(len(args.seeds)) as pool:
+        results = list(pool.map(curves_of, args.seeds, [scratch] * len(args.seeds)))
     print(
         "| Method | Thousands of steps to 90%, by seed | Median | Last success, by seed |\n"
         + "| --- " * 4
