@@ -1,8 +1,8 @@
 """Cloning, RL and both on FetchPickAndPlace: python benchmarks/imitation.py [--seeds 0 1 2] [--plot FILE]
 
 Each seed has its own 100 scripted demonstrations. Every run has its default preset, and is scored every 5,000
-steps on 50 unseen episodes. One without demonstrations stops once it has reached 90%. Nothing is timed, so the
-seeds run at once, on a thread each.
+steps on 50 unseen episodes. One without demonstrations stops once it has reached 90%. Nothing is timed, so
+the seeds run at once, on a thread each.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import json
 import shlex
 from pathlib import Path
 from typing import Any
@@ -50,4 +51,8 @@ def run(args: argparse.Namespace) -> None:
         played = record(env, policy, args.out, count, seed)
     steps = sum(episode.length for episode in played)
     print(f"wrote {args.out}: {count} episodes, {steps:,} steps, {scores(*outcome.averages(played))}")
-    print(f"To clone it: minitensor train {shlex.quote(name)} --algo bc --demos {shlex.quote(args.out)}")
+    flags = [
+        f"--set=env.{key}={'none' if value is None else json.dumps(value)}"
+        for key, value in env_arguments.items()
+    ]
+    print("To clone it: minitensor train", shlex.join([name, "--algo", "bc", "--demos", args.out, *flags]))

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("envs", metavar="ENV", nargs="+", help="a Gymnasium id, module:Id or module:function")
     parser.add_argument("--host", default="127.0.0.1", help="any other than loopback needs MINITENSOR_TOKEN")
     parser.add_argument("--port", type=int, help="default: 7711; 0 takes any that is free")
-    parser.add_argument("--max-clients", type=int, default=32, metavar="N", help="connections; default: 32")
+    parser.add_argument("--max-clients", type=int, default=64, metavar="N", help="connections; default: 64")
     parser.add_argument("--max-copies", type=int, default=256, metavar="N", help="for each; default: 256")
     parser.add_argument("--max-message", type=float, default=16, metavar="MIB", help="default: 16")
     parser.add_argument(

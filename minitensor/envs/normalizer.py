@@ -11,7 +11,7 @@ from minitensor.functions import concat, maximum, ones, sqrt, zeros
 from minitensor.tensor import Tensor
 
 # From the count, mean and variance of one process's rows to those of all the processes' rows.
-Pool = Callable[[int, Tensor, Tensor], tuple[int, Tensor, Tensor]]
+Pool = Callable[[int, Tensor, Tensor], tuple[int | Tensor, Tensor, Tensor]]
 
 
 class Normalizer:

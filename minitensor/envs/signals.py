@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import signal
 from collections.abc import Callable
+
+# Not 0 while a run waits to stop. Its forked workers see it too, so that none begins a long wait.
+stop_is_pending = mmap.mmap(-1, 1)
 
 
 def handle_here(number: int, handler: Callable[[int], object]) -> None:

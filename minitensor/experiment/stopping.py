@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from minitensor.envs.signals import handle_here
+from minitensor.envs.signals import handle_here, stop_is_pending
 
 
 def stop_as(number: int) -> BaseException:
@@ -31,6 +31,7 @@ def deferred_signals(
         if received and number == signal.SIGINT:
             raise KeyboardInterrupt
         received.append(number)
+        stop_is_pending[0] = 1
         with contextlib.suppress(OSError):  # print could be in the middle of a line, and refuse
             os.write(2, f"minitensor: {notice}\n".encode() if notice else b"")
 
@@ -44,6 +45,7 @@ def deferred_signals(
     try:
         yield received
     finally:
+        stop_is_pending[0] &= not received
         for number in taken:
             signal.signal(number, defaults[number])  # type: ignore[arg-type]
     if received and acts:

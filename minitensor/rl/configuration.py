@@ -58,6 +58,7 @@ class Plan(NamedTuple):
     reason: str  # why that agent, if nobody named one
     env_name: str
     values: dict[str, Any]  # those that someone chose
+    named: frozenset[str]  # and of those, the ones that were not the preset's
 
     @property
     def algo(self) -> str:
@@ -174,7 +175,7 @@ class Configuration:
                 "set decay_steps to make use of the rest",
                 stacklevel=3,
             )
-        return Plan(agent, reason, env_name, values)
+        return Plan(agent, reason, env_name, values, frozenset(self._values))
 
     def saved(self, backend: str, plan: Plan, as_built: Settings) -> dict[str, Any]:
         """What goes into settings.toml. It names the environment only if that name makes it again.

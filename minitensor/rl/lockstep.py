@@ -32,7 +32,6 @@ class LockstepLoop(Loop):
     ) -> None:
         super().__init__(env, agent, settings, agent._shard.ranks)
         self._schedule, self._feed, self._shard = schedule, feed, agent._shard
-        self._origin = 0  # the step at which the present copies began, and from which rounds are counted
         if not self._shard.is_whole:  # each rank drew weights of its own
             self._adopt(self.ranks.scatter([state.prefixed("agent", agent.state_dict())] * self.ranks.size))
 
@@ -52,7 +51,7 @@ class LockstepLoop(Loop):
         if self._feed.stops_for_episodes and self._evaluation_is_due():
             return 1
         step, schedule = self.step, self._schedule
-        lengths = [schedule.every - (step - self._origin) % schedule.every, self.settings.steps - step]
+        lengths = [schedule.every - (step - self.first_step) % schedule.every, self.settings.steps - step]
         lengths += [
             every - step % every
             for every in (self._log_every, self._eval_every, self.checkpoint_every)
@@ -70,7 +69,7 @@ class LockstepLoop(Loop):
         return len(steps.rows)
 
     def _advance(self) -> None:
-        stretch, shard, done = self._stretch(), self._shard, self.step - self._origin
+        stretch, shard, done = self._stretch(), self._shard, self.step - self.first_step
         if shard.is_whole:  # it may take fewer, so that Ctrl-C is heard
             self.step += self._take(stretch)
         else:
@@ -81,7 +80,7 @@ class LockstepLoop(Loop):
             self.step = self.agent.steps = self.step + stretch
         self._doing = self.step
         if (
-            self.step - self._origin
+            self.step - self.first_step
         ) % self._schedule.every == 0 and self.step >= self._schedule.random_steps:
             if not self.agent._backend.is_host:
                 self._lap("learning")
@@ -106,7 +105,7 @@ class LockstepLoop(Loop):
 
     def checkpoint(self) -> state.StateDict:
         feed = self._feed.checkpoint()  # first, since the round that it waits for moves the agent's stream
-        own = self._counters(self.ranks.size, self._shard.envs) | {"loop.origin": np.array(self._origin)}
+        own = self._counters(self.ranks.size, self._shard.envs) | {"loop.origin": np.array(self.first_step)}
         own |= state.prefixed("feed", feed) | self.agent._checkpoint()
         if self.ranks.rank:
             own = {name: array for name, array in own.items() if not resharding.is_common(name)}
@@ -118,11 +117,11 @@ class LockstepLoop(Loop):
         if feed := state.under("feed", own):
             self.agent._restore(own)
             self._feed.restore(feed)
-            self._origin = int(own["loop.origin"])
+            self.first_step = int(own["loop.origin"])
         else:  # other ranks or copies than before: episodes in progress end here, as does a rollout
             self._adopt(own)
-            self._origin = int(own["loop.step"])
-            self._feed.skip_episodes(self._origin)
+            self.first_step = int(own["loop.step"])
+            self._feed.skip_episodes(self.first_step)
             if steps := resharding.steps_in(own):
                 self.agent._inherit(steps)
         self._restore_counters(own)

@@ -64,6 +64,7 @@ class Loop(ABC):
         self.env, self.agent, self.settings, self.ranks = env, agent, settings, ranks
         self.step = self._evaluated_at = 0
         self._reported_at = 0  # behind `step` only if an evaluation failed
+        self.first_step = 0  # at which the present copies began, and from which rounds are counted
         self._doing = 0  # the step that an error belongs to
         self.signal = 0  # that another process has had, and which asks the run to stop
         self.between_steps = False  # whether a step is over and the next not begun

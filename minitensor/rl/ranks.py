@@ -10,7 +10,7 @@ import numpy as np
 
 from minitensor.backends import dispatch, recording
 from minitensor.backends.dtypes import Array
-from minitensor.functions import empty, maximum, stack
+from minitensor.functions import empty, maximum, ones_like, stack
 from minitensor.state import StateDict
 from minitensor.tensor import Tensor
 
@@ -110,14 +110,16 @@ class Shard:
             recording.on_host(self.ranks.take_largest, own._view)
         return own
 
-    def moments(self, count: int, mean: Tensor, variance: Tensor) -> tuple[int, Tensor, Tensor]:
+    def moments(self, count: int, mean: Tensor, variance: Tensor) -> tuple[int | Tensor, Tensor, Tensor]:
         """From those of this rank's rows, those of everyone's. float64 has digits enough for the squares."""
         if self.is_whole:
             return count, mean, variance
         wide = mean.astype("float64")
-        first, second = self.mean(stack([wide, variance.astype("float64") + wide * wide]))
+        sums = count * stack([ones_like(wide), wide, variance.astype("float64") + wide * wide])
+        recording.on_host(self.ranks.add_up, sums._view)
+        first, second = sums[1:] / sums[0]
         spread = maximum(second - first * first, 0).astype(mean.dtype)
-        return count * self.envs // len(self.copies), first.astype(mean.dtype), spread
+        return sums.reshape(-1)[0].astype("int64"), first.astype(mean.dtype), spread
 
 
 _shard: ContextVar[Shard | None] = ContextVar("shard", default=None)

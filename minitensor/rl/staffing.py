@@ -30,6 +30,7 @@ from minitensor.rl.ranks import Ranks, Shard, seed_of
 from minitensor.rl.schedule import LoopSettings, QueueSettings, Schedule, TunerSettings
 
 _SIMULATORS_A_CORE = 4  # GA3C's spend much of their time waiting for an action
+_MOST_SIMULATORS = 32  # unless more are asked for; the predictors share one interpreter
 
 
 class Staff(NamedTuple):
@@ -45,7 +46,7 @@ def _asynchronous_workers(plan: Plan, origin: Origin, asked: int | None, cores: 
         if not (origin.can_copy and CAN_FORK):
             return 0
         if issubclass(kind, GA3C):
-            return _SIMULATORS_A_CORE * cores
+            return min(_SIMULATORS_A_CORE * cores, _MOST_SIMULATORS)
         if issubclass(kind, IMPALA):
             in_step = make.tensor_env(origin.env) or plan.values.get("slices", 1) > 1
             return 0 if in_step else max(cores - 1, 1)
@@ -77,7 +78,12 @@ def staff(plan: Plan, origin: Origin, ranks: Ranks, workers: int | None) -> Staf
             crew, collectors = ranks.size, ranks.size - onlookers
     envs = LoopSettings.among(plan.values).envs
     envs = max(envs, collectors) if origin.can_copy else envs * collectors  # then each has made its own
-    values = plan.values | {"envs": envs}
+    values = dict(plan.values)
+    if crew and "slices" not in plan.named:  # a preset's are for copies that step together
+        values.pop("slices", None)
+    if not crew and ranks.size > 1 and origin.can_copy and (slices := values.get("slices", 1)) > 1:
+        envs += -envs % (slices * ranks.size)
+    values["envs"] = envs
     if not crew and "rollout" in values:
         values["rollout"] = math.ceil(values["rollout"] / envs) * envs
     # Not every network's MPI survives a fork, so a rank has workers only if it is told to.

@@ -186,13 +186,16 @@ def train(
         supervising = supervisor.Supervisor(folder, loop, saved, identity)
         if progress:
             counts = {"rank": ranks.size * (ranks.size > 1), "worker": workers}
-            counts |= {"environment": envs * (envs != LoopSettings.among(plan.values).envs)}
+            counts |= {
+                "environment": envs
+                * (envs != LoopSettings.among(plan.values).envs and not isinstance(agent, BC))
+            }
             print(_heading(loop, plan, counts, folder), flush=True)
         metrics = supervising.run(callback, progress)
     if not agent.updates and agent.steps == loop.settings.steps:
         warnings.warn(
             f"nothing was learnt: the run ended at step {agent.steps:,}, and updates begin at "
-            f"{max(schedule.random_steps, schedule.every):,} ({schedule.when})",
+            f"{max(schedule.random_steps, loop.first_step + schedule.every):,} ({schedule.when})",
             stacklevel=2,
         )
     return Run(agent.policy(), metrics, folder)

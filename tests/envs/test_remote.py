@@ -219,7 +219,9 @@ def test_tokens_and_the_limits_on_clients(monkeypatch):
         with mt.RemoteEnv(server.place, render_mode="rgb_array") as first:
             first.reset()
             assert first.render().shape == (41, 61, 3)
-            with pytest.raises(ConnectionError, match="already has its --max-clients, 1"):
+            with pytest.raises(
+                ConnectionError, match=r"^\S+ refused \(503\): it already has its --max-clients, 1"
+            ):
                 mt.RemoteEnv(server.place)
 
             def is_free():
@@ -280,6 +282,22 @@ def test_a_server_that_stays_away_costs_no_step_and_may_move(server, workers):
     assert mt.load("run/checkpoint.safetensors")["loop.step"] >= 110
     del settings["env.reconnect_seconds"]
     assert rl.train(at(server, POINT), **settings).metrics[-1]["step"] == 200
+
+
+@pytest.mark.filterwarnings("ignore:lost ", "ignore:collecting the steps")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ctrl_c_does_not_wait_for_a_server_that_is_away(workers, monkeypatch):
+    trainer, redial = os.getpid(), Connection._redial
+    monkeypatch.setattr(Connection, "_redial", lambda *a: os.kill(trainer, signal.SIGINT) or redial(*a))
+
+    def stop(row):
+        if row["step"] == 110:
+            server.kill()
+            server.wait()
+
+    with serving(POINT) as server, pytest.raises(ConnectionError, match="stopped while waiting"):
+        rl.train(server.place, out="run", envs=2, workers=workers, callback=stop, **BRIEF)
+    assert mt.load("run/checkpoint.safetensors")["loop.step"] >= 110
 
 
 def test_a_server_that_comes_back_with_another_environment_is_refused():

@@ -63,8 +63,20 @@ def test_a_dataset_that_minari_collected_is_read_as_its_steps():
 
 def test_from_a_script_to_a_clone_to_a_dataset_on_the_command_line(capsys):
     point = "tests.toy_envs:Point"
-    assert not main(["record", "tests.toy_envs:walk_to_the_goal", "--env", point, "--episodes=40", "--out=a"])
-    assert "40 episodes, 600 steps, success 100%" in capsys.readouterr().out
+    assert not main(
+        [
+            "record",
+            "tests.toy_envs:walk_to_the_goal",
+            "--env",
+            point,
+            "--episodes=40",
+            "--out=a",
+            "--set=env.length=15",
+        ]
+    )
+    text = capsys.readouterr().out
+    assert "40 episodes, 600 steps, success 100%" in text
+    assert text.endswith(f"train {point} --algo bc --demos a --set=env.length=15\n")
     assert not main(["train", point, "--algo=bc", "--demos=a", "--steps=1500", "--out=clone"])
     assert not main(["record", "clone", "--episodes=10", "--seed=1", "--out=b"])
     assert "10 episodes, 150 steps, success 100%" in capsys.readouterr().out

@@ -63,11 +63,12 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         observation, info = self._connection.call("reset", seed, options)
-        self._connection.has_episodes = True
+        self._connection.has_episodes = self._connection.warns = True
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self._connection.call("step", action, goes_on=True)
+        self._connection.warns = not (terminated or truncated)
         return observation, reward, terminated, truncated, info
 
     def render(self) -> Any:

@@ -18,6 +18,7 @@ from minitensor.checks import real_number
 from minitensor.envs.episodes import EpisodesLostError
 from minitensor.envs.remote import wire
 from minitensor.envs.remote.channel import DEFAULT_PORT, TOKEN_VARIABLE, VERSION, Channel
+from minitensor.envs.signals import stop_is_pending
 
 _LARGEST_ANSWER = 2**28  # bytes
 _DIALLING_SECONDS, _PAUSE_SECONDS = 10.0, 0.25
@@ -28,6 +29,10 @@ _KEPT_ERRORS = ("ValueError", "TypeError", "IndexError", "KeyError", "NotImpleme
 
 class RefusedError(ConnectionError):
     """Trying again would not help."""
+
+
+class _BusyError(ConnectionError):
+    pass
 
 
 def _parts(address: str) -> tuple[str, int, str]:
@@ -52,9 +57,10 @@ class Connection:
         self._patience = real_number("reconnect_seconds", reconnect_seconds, "[0, inf]")
         self._channel: Channel | None = None
         self.has_episodes = False  # in progress on the server; they end with the line
+        self.warns = True  # of their loss; not if they were over anyway
         try:
             self.hello = self._dial()
-        except RefusedError:
+        except (RefusedError, _BusyError):
             raise
         except OSError as error:
             raise ConnectionError(
@@ -80,7 +86,7 @@ class Connection:
             response = channel.next_event()
             if protocol.handshake_exc or protocol.subprotocol != VERSION:
                 reason = bytes(response.body or b"")[:500].decode(errors="replace").strip()
-                kind = ConnectionError if response.status_code == _BUSY else RefusedError
+                kind = _BusyError if response.status_code == _BUSY else RefusedError
                 raise kind(
                     f"{self._address} refused ({response.status_code}): {reason or 'not a minitensor server'}"
                 )
@@ -99,6 +105,8 @@ class Connection:
             except RefusedError:
                 raise
             except OSError as error:
+                if stop_is_pending[0]:
+                    raise ConnectionError(f"stopped while waiting for {self._address} ({error})") from None
                 if time.monotonic() > deadline:
                     raise ConnectionError(
                         f"{self._address} has been away for {self._patience:g} s ({error}). To wait longer, "
@@ -133,7 +141,7 @@ class Connection:
                 self._channel.send(content)
                 answer = self._channel.receive()
             except BaseException as error:
-                had_episodes = self.has_episodes
+                had_episodes = self.has_episodes and self.warns
                 self.close()  # on Ctrl-C too, or the next request would get this one's answer
                 if not isinstance(error, OSError):
                     raise

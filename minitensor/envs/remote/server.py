@@ -157,7 +157,10 @@ class Server:
             return 404, f"end the address with one of the environments here: /{', /'.join(self._names)}"
         self._reap()
         if len(self._sessions) >= self._limits.clients:
-            return 503, f"the server already has its --max-clients, {self._limits.clients}"
+            return (
+                503,
+                f"it already has its --max-clients, {self._limits.clients}: raise it, or lower envs",
+            )
         return None
 
     def _answer(self, caller: _Caller, request: Request) -> None:

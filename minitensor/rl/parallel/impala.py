@@ -36,7 +36,7 @@ class ImpalaLoop(ActorLoop):
         super().__init__(origin, agent, settings, crew, queue)
         if agent.settings.slices > 1:
             raise ValueError(
-                f"slices={agent.settings.slices} is for copies that all step together: set workers=0"
+                f"slices={agent.settings.slices} needs copies that step together: set slices=1, or workers=0"
             )
         self._table = crew.table(1, sum(tensor.size for tensor in agent._acting_weights()), np.float32)
         self._weights, self._twin = Mirror(self._table, agent._acting_weights()), agent._acting_twin()

@@ -216,12 +216,13 @@ def test_each_update_takes_the_next_slice_over_the_last_few_rollouts():
 def test_slices_solve_the_built_in_cartpole():
     run = rl.train("minitensor/CartPole-v0", "impala")
     assert run.metrics[-1]["eval_return"] > 400
+    assert rl.train("minitensor/CartPole-v0", "impala", 9000, workers=1).metrics[-1]["lag"] is not None
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"algo": "impala", "slices": 2, "workers": 1}, "set workers=0"),
+        ({"algo": "impala", "slices": 2, "workers": 1}, "set slices=1, or workers=0"),
         ({"algo": "impala", "slices": 4, "envs": 6}, "a multiple of 4 copies"),
         ({"algo": "a2c", "unroll": 4}, "It is for algo=impala, ga3c"),
     ],
