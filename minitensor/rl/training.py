@@ -106,9 +106,8 @@ def _named_folder(out: state.PathLike | None, plan: Plan, ranks: Ranks) -> Itera
     """As rank 0 has it. One that is made here, and is still empty at the end, is removed."""
     is_ours, name = out is None and not ranks.rank, f"{plan.env_name}-{plan.algo}"
     out = run_folder.new_folder(f"{name}-seed{LoopSettings.among(plan.values).seed}") if is_ours else out
-    folder = Path(
-        from_bytes(ranks.scatter([{"name": to_bytes(out and os.fspath(out))}] * ranks.size)["name"])
-    )
+    message = {"folder": to_bytes(out and os.fspath(out))}
+    folder = Path(from_bytes(ranks.scatter([message] * ranks.size)["folder"]))
     try:
         yield folder
     finally:
@@ -117,8 +116,10 @@ def _named_folder(out: state.PathLike | None, plan: Plan, ranks: Ranks) -> Itera
                 folder.rmdir()
 
 
-def _heading(loop: Loop, plan: Plan, counts: dict[str, int], folder: Path) -> str:
-    agent = loop.agent
+def _heading(loop: Loop, plan: Plan, ranks: int, workers: int, folder: Path) -> str:
+    agent, envs = loop.agent, loop.settings.envs
+    is_raised = envs != LoopSettings.among(plan.values).envs and not isinstance(agent, BC)
+    counts = {"rank": ranks * (ranks > 1), "worker": workers, "environment": envs * is_raised}
     method = type(agent).__name__ + "+HER" * isinstance(getattr(agent, "replay", None), HindsightReplay)
     parts = [f"{loop.settings.steps:,} steps", *[f"from step {agent.steps:,}"] * bool(agent.steps)]
     parts += [f"{count} {name}{'s' * (count > 1)}" for name, count in counts.items() if count]
@@ -163,8 +164,7 @@ def train(
         origin, single = Origin(source, given.arguments, opened), stack.enter_context(make.one_copy(opened))
         plan = given.plan(opened, single)
         staff = staffing.staff(plan, origin, ranks, workers)
-        envs = staff.plan.values["envs"]
-        with building_for(Shard(Ranks() if staff.crew else ranks, envs)):
+        with building_for(Shard(Ranks() if staff.crew else ranks, staff.plan.values["envs"])):
             agent, schedule = make_agent(staff.plan, single, make.spaces(opened), **networks)
         _show_demonstrations(agent, given.demos, plan.env_name)
         folder = stack.enter_context(_named_folder(out, plan, ranks))
@@ -185,12 +185,7 @@ def train(
         stack.enter_context(run_folder.claimed(folder))
         supervising = supervisor.Supervisor(folder, loop, saved, identity)
         if progress:
-            counts = {"rank": ranks.size * (ranks.size > 1), "worker": workers}
-            counts |= {
-                "environment": envs
-                * (envs != LoopSettings.among(plan.values).envs and not isinstance(agent, BC))
-            }
-            print(_heading(loop, plan, counts, folder), flush=True)
+            print(_heading(loop, plan, ranks.size, workers, folder), flush=True)
         metrics = supervising.run(callback, progress)
     if not agent.updates and agent.steps == loop.settings.steps:
         warnings.warn(
