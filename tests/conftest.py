@@ -22,7 +22,12 @@ def pytest_ignore_collect(collection_path, config):
     """A GPU machine may have no Gymnasium. Then the files that import it are left out."""
     if config.getoption("--gpu") and collection_path.is_file() and not importlib.util.find_spec("gymnasium"):
         return (
-            bool(re.search(rb"(?m)^\w+ (gymnasium|tests.toy_envs|tests.cli)", collection_path.read_bytes()))
+            bool(
+                re.search(
+                    rb"(?m)^\w+ (gymnasium|tests.toy_envs|tests.grid_model|tests.cli)",
+                    collection_path.read_bytes(),
+                )
+            )
             or None
         )
     return None
