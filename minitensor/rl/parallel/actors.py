@@ -33,9 +33,9 @@ class ActorLoop(AsyncLoop):
         threads: int = 0,
     ) -> None:
         super().__init__(origin, agent, settings, crew, threads)
-        self._unroll, most_copies = queue.unroll, math.ceil(settings.envs / (crew.size - 1))
+        self._unroll, self._most_copies = queue.unroll, math.ceil(settings.envs / (crew.size - 1))
         width = agent._columns.width + self.extra_columns
-        self._queue = PieceQueue(crew, queue.queue_size, queue.unroll * most_copies, width)
+        self._queue = PieceQueue(crew, queue.queue_size, queue.unroll * self._most_copies, width)
 
     def _collect(self, feed: AnyFeed, account: Account, copies: int) -> Array:
         """Each copy's first step is marked as a beginning, so that no trace runs on from another piece."""

@@ -145,8 +145,7 @@ class GA3CLoop(ActorLoop):
 
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
-        most_copies = math.ceil(self.settings.envs / (self._crew.size - 1))
-        self._predictions = Predictions(self._crew.size, most_copies, self.agent._columns)
+        self._predictions = Predictions(self._crew.size, self._most_copies, self.agent._columns)
         try:
             with super().started():
                 yield

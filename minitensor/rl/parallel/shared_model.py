@@ -16,7 +16,7 @@ class Mirror:
     """Keeps some tensors like a table's one row."""
 
     def __init__(self, table: Table, tensors: Sequence[Tensor], dtype: str = "float32") -> None:
-        self._table, self._tensors, self._dtype = table, tensors, dtype
+        self._table, self._tensors = table, tensors
         backend = tensors[0]._view.buffer.backend
         self._recorded_pack: Any = Captured(self._pack, backend)
         self._recorded_unpack: Any = Captured(self._unpack, backend)
