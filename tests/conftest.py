@@ -59,16 +59,35 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("cuda", cuda, indirect=True)
 
 
+def needs_more_than_make_installs(item):
+    """Whether its fixtures need PyTorch, CuPy, or the g++ that builds the CUDA emulator."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    is_on_cuda = str(parameters.get("backend")).startswith("cuda")
+    return is_on_cuda or bool({"torch", "cupy", "cuda", "emulated"} & set(item.fixturenames))
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects by marker
 def pytest_collection_modifyitems(config, items):
+    for item in filter(needs_more_than_make_installs, items):
+        item.add_marker(pytest.mark.slow)
     if config.getoption("--gpu"):
         on_a_backend = [item for item in items if {"backend", "cuda"} & set(item.fixturenames)]
         items[:] = [item for item in on_a_backend if "emulated" not in item.fixturenames]
 
 
 def needs(available, what):
-    """CI must have everything; elsewhere a test is skipped without it."""
+    """CI must have everything; elsewhere a test is skipped without it.
+
+    CI runs `make test` before it installs anything else, so mark such a test `slow` unless an extra has it.
+    """
     if not available:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def needs_minari():
+    """Skips a test, or a whole file, on the Python where datasets cannot be used."""
+    if sys.version_info < (3, 11):
+        pytest.skip("Minari needs Python 3.11", allow_module_level=True)
 
 
 @pytest.fixture(autouse=True)

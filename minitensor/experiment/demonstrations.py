@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ from minitensor.envs.steps import NOT_SAID, Columns
 
 
 def minari_with_hdf5(purpose: str) -> Any:
+    if sys.version_info < (3, 11):
+        raise RuntimeError(f"{purpose} needs Minari, which needs Python 3.11 or later; this is Python 3.10")
     return [needs_extra(module, "demos", purpose) for module in ("h5py", "PIL", "minari")][-1]
 
 

@@ -95,6 +95,7 @@ def test_onnx(cli, case, int8):
 
 
 @pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.slow
 def test_c(cli, case, int8):
     needs(shutil.which("gcc") and shutil.which("g++"), "gcc and g++")
     policy, observations = export(cli, case[0], int8, "--format", "c", "--out", "2 arm*.h"), case[1]

@@ -278,6 +278,7 @@ def test_videos_hold_every_frame(cli):
     assert "render_mode" in cli("video", "run", "--env", POINT)[2]
 
 
+@pytest.mark.slow
 def test_fetch_is_filmed_with_no_display_or_says_what_to_install(cli, tmp_path):
     from PIL import Image
 

@@ -66,6 +66,7 @@ def test_whole_updates_match_the_pytorch_peer(torch, backend, monkeypatch):
         np.testing.assert_allclose(ours, theirs.detach().numpy(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_whole_updates_match_the_jax_peer():
     needs(importlib.util.find_spec("jax"), "JAX")
     result = python(

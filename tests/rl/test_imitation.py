@@ -1,5 +1,6 @@
 """Recording episodes, cloning them, and starting DDPG from them."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -7,8 +8,6 @@ import signal
 from pathlib import Path
 
 import gymnasium
-import h5py
-import minari
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
@@ -17,8 +16,13 @@ from minitensor import rl
 from minitensor.cli import main
 from minitensor.envs.episodes import FIRST_TRAINING_SEED
 from minitensor.experiment.demonstrations import read_steps
+from tests.conftest import needs, needs_minari
 from tests.runs import BRIEF, timeless, train_in_pieces
 from tests.toy_envs import Chatty, Faulty, Point, Target, walk_to_the_goal
+
+needs_minari()
+h5py = importlib.import_module("h5py")
+minari = importlib.import_module("minari")
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +51,9 @@ def test_minari_reads_what_was_played():
     assert rl.train("CartPole-v1", demos="poles-v2", steps=5, eval_episodes=0).metrics[-1]["updates"] == 5
 
 
+@pytest.mark.slow
 def test_a_dataset_that_minari_collected_is_read_as_its_steps():
+    needs(importlib.util.find_spec("jax"), "JAX, which Minari's DataCollector imports")
     env, steps = minari.DataCollector(gymnasium.make("Pendulum-v1", max_episode_steps=3)), []
     for seed in range(2):
         seen = env.reset(seed=seed)[0]

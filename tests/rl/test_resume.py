@@ -282,7 +282,7 @@ def test_a_policy_that_claims_a_huge_network_allocates_nothing():
 
 
 @pytest.mark.parametrize(
-    "fixture", sorted((ROOT / "tests" / "fixtures").iterdir()), ids=lambda path: path.name
+    "fixture", sorted((ROOT / "tests" / "fixtures").glob("format-*")), ids=lambda path: path.name
 )
 def test_a_run_of_each_format_version_opens_and_goes_on(fixture):
     shutil.copytree(fixture, "run")

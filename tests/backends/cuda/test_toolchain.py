@@ -26,6 +26,7 @@ def cupy():
 @pytest.mark.parametrize(
     ("architecture", "threads"), [(72, 256), (90, 256), *((87, threads) for threads in THREAD_COUNTS)]
 )
+@pytest.mark.slow
 def test_the_kernels_compile_cleanly_and_spill_no_registers(architecture, threads):
     needs(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"), "cuda-bindings")
     from cuda.bindings import nvrtc
