@@ -20,12 +20,12 @@ from timing import machine
 import minitensor as mt
 from minitensor.envs import make
 from minitensor.envs.origin import Origin
-from minitensor.experiment import checkpoint
 from minitensor.rl.collection import feeding
 from minitensor.rl.configuration import Configuration
 from minitensor.rl.lockstep import LockstepLoop
 from minitensor.rl.schedule import LoopSettings
 from minitensor.rl.training import make_agent
+from minitensor.runs import checkpoint
 
 
 def mebibytes(name: str) -> float:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import minitensor as mt
-from minitensor.rl.parallel.launcher import joined, launched
+from minitensor.processes.launcher import joined, launched
 
 WINDOW = 10_000  # steps over which the return is averaged
 

@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from minitensor import rl as rl
     from minitensor import tasks as tasks
     from minitensor.envs.remote.client import RemoteEnv
-    from minitensor.experiment.policy import load_policy
+    from minitensor.runs.policy_file import load_policy
 
 __version__ = "0.1.0"
 
@@ -112,7 +112,7 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         # Loaded when used, so that `import minitensor` costs NumPy alone.
         if name == "load_policy":
-            return importlib.import_module("minitensor.experiment.policy").load_policy
+            return importlib.import_module("minitensor.runs.policy_file").load_policy
         if name == "RemoteEnv":
             return importlib.import_module("minitensor.envs.remote.client").RemoteEnv
         if name in ("rl", "tasks"):

@@ -13,11 +13,11 @@ from threadpoolctl import threadpool_info
 import minitensor as mt
 from minitensor import rl
 from minitensor.envs.steps import Steps
+from minitensor.processes.launcher import joined, launched
+from minitensor.processes.ranks import Shard, building_for
 from minitensor.rl.agents import sac
 from minitensor.rl.agents.off_policy import OffPolicyAgent, Transitions
 from minitensor.rl.algorithms import ALGORITHMS, names_of
-from minitensor.rl.parallel.launcher import joined, launched
-from minitensor.rl.ranks import Shard, building_for
 from tests.runs import BRIEF, timeless
 from tests.toy_envs import Point
 

@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _COMMANDS[args.command].run(args)
     except KeyboardInterrupt:
-        from minitensor.rl.parallel.launcher import launched
+        from minitensor.processes.launcher import launched
 
         print("minitensor: interrupted\n" * (not launched()[0]), end="", file=sys.stderr)
         return 130

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from minitensor.checks import whole_number
-from minitensor.experiment.settings import parse_value
+from minitensor.config.settings import parse_value
 
 
 def _assignment(text: str) -> str:
@@ -86,7 +86,7 @@ def folder_of(args: argparse.Namespace) -> Path:
 
 
 def environment_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
-    from minitensor.experiment.settings_file import read_settings
+    from minitensor.runs.settings_file import read_settings
 
     arguments = env_arguments(args)
     saved = {} if Path(args.run).is_file() and args.env else read_settings(folder_of(args))

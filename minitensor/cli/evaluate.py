@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from minitensor.envs import evaluation, make, outcome
-    from minitensor.experiment.policy import check_fits, load_policy
+    from minitensor.policy.policy import check_fits
+    from minitensor.runs.policy_file import load_policy
 
     count, seed = arguments.seeds_of(args)
     if args.backend is not None:

@@ -24,10 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from minitensor.experiment.export import c_header, onnx_model
-    from minitensor.experiment.export.blueprint import blueprint_of, identifier, with_int8_weights
-    from minitensor.experiment.policy import check_fits, load_policy
-    from minitensor.experiment.progress import scores
+    from minitensor.policy.export import c_header, onnx_model
+    from minitensor.policy.export.blueprint import blueprint_of, identifier, with_int8_weights
+    from minitensor.policy.policy import check_fits
+    from minitensor.runs.policy_file import load_policy
+    from minitensor.runs.progress import scores
 
     policy, env_name = load_policy(args.run), ""
     out = args.out or arguments.folder_of(args) / f"policy{_SUFFIXES[args.format]}"

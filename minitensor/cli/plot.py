@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from minitensor.experiment import plots
     from minitensor.rl.configuration import FREE
+    from minitensor.runs import plots
 
     groups = plots.find_groups(args.runs, ignored={*FREE, "seed"} - {"backend"})
     out = args.out or args.runs[0] / "plot.png"

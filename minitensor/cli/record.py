@@ -35,10 +35,10 @@ def _script(name: str) -> Any:
 
 
 def run(args: argparse.Namespace) -> None:
+    from minitensor.datasets.recorder import record
     from minitensor.envs import make, outcome
-    from minitensor.experiment.policy import load_policy
-    from minitensor.experiment.progress import scores
-    from minitensor.experiment.recorder import record
+    from minitensor.runs.policy_file import load_policy
+    from minitensor.runs.progress import scores
 
     count, seed = arguments.seeds_of(args)
     if ":" in args.run and not Path(args.run).exists():

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from minitensor.backends.limits import available_cores
 from minitensor.cli import arguments
-from minitensor.experiment.folder import new_folder
-from minitensor.experiment.stopping import deferred_signals
+from minitensor.processes.stopping import deferred_signals
+from minitensor.runs.folder import new_folder
 
 _MOST_SEEDS = 10_000
 

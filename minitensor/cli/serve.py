@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from minitensor.envs.remote.channel import DEFAULT_PORT, TOKEN_VARIABLE
     from minitensor.envs.remote.server import Limits, Server
-    from minitensor.experiment.stopping import deferred_signals
+    from minitensor.processes.stopping import deferred_signals
 
     limits = Limits(
         whole_number("--max-clients", args.max_clients),

@@ -27,9 +27,9 @@ def _line(name: str, value: Any, meaning: str) -> str:
 
 def run(args: argparse.Namespace) -> None:
     from minitensor.envs import make
-    from minitensor.experiment.settings_file import as_toml
     from minitensor.rl.algorithms import ALGORITHMS
     from minitensor.rl.configuration import EXECUTION, Configuration
+    from minitensor.runs.settings_file import as_toml
 
     given = Configuration(args.env, args.config, arguments.settings_in(args))
     if given.env is None:

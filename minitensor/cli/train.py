@@ -6,7 +6,7 @@ import argparse
 import shlex
 
 from minitensor.cli import arguments, seeds
-from minitensor.experiment.settings import parse_value
+from minitensor.config.settings import parse_value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from minitensor.experiment.progress import time_spent
+    from minitensor.processes.launcher import launched
     from minitensor.rl import train
-    from minitensor.rl.parallel.launcher import launched
+    from minitensor.runs.progress import time_spent
 
     rank, ranks = launched() if arguments.assignments(args).get("mpi", True) else (0, 1)
     if args.seeds and ranks > 1:

@@ -20,8 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from minitensor.envs import make, rendering
-    from minitensor.experiment.policy import check_fits, load_policy
-    from minitensor.experiment.video import writer_for
+    from minitensor.policy.policy import check_fits
+    from minitensor.runs.policy_file import load_policy
+    from minitensor.runs.video import writer_for
 
     (count, seed), policy = arguments.seeds_of(args), load_policy(args.run)
     width = args.width and whole_number("--width", args.width, least=2)

@@ -1,1 +1,1 @@
-"""Environments: making them, stepping them, and turning their spaces into vectors."""
+"""Environments: making, stepping and evaluating them."""

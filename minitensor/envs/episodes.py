@@ -10,7 +10,7 @@ import numpy as np
 
 from minitensor.envs.make import Env
 from minitensor.envs.outcome import Episode, success_in
-from minitensor.envs.plain_data import kept
+from minitensor.processes.plain_data import kept
 
 # Evaluation seeds count up from 0, and training's lie above them all. Both fit a C int.
 FIRST_TRAINING_SEED = 2**30

@@ -16,8 +16,8 @@ from minitensor.envs.episodes import (
     EpisodesLostError,
 )
 from minitensor.envs.outcome import Episode, success_in
-from minitensor.envs.spaces import Observations
 from minitensor.envs.vector import as_copies
+from minitensor.spaces.observations import Observations
 
 
 def evaluate(

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs.actions import Actions
 from minitensor.envs.outcome import success_in
-from minitensor.envs.spaces import Observations
+from minitensor.spaces.actions import Actions
+from minitensor.spaces.observations import Observations
 from minitensor.tensor import Tensor
 
 NOT_SAID = -1.0  # in the column `success`

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import iterate
 from minitensor.envs.copies import Copies, SeparateCopies
 from minitensor.envs.episodes import Transition, owned
 from minitensor.envs.make import VectorEnv, is_vector
-from minitensor.envs.plain_data import kept
+from minitensor.processes.plain_data import kept
 
 
 def _info_of(infos: Any, at: int) -> dict[str, Any]:

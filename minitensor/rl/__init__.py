@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from minitensor.experiment.policy import Policy
+from minitensor.policy.policy import Policy
 from minitensor.rl.agents.a2c import A2C
 from minitensor.rl.agents.a3c import A3C, GA3C
 from minitensor.rl.agents.bc import BC
@@ -20,7 +20,7 @@ from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.replay.ring import Replay
 
 if TYPE_CHECKING:
-    from minitensor.experiment.recorder import record
+    from minitensor.datasets.recorder import record
     from minitensor.rl.training import Run, train
 
 __all__ = [
@@ -53,5 +53,5 @@ if not TYPE_CHECKING:
         if name in ("Run", "train"):
             return getattr(importlib.import_module("minitensor.rl.training"), name)
         if name == "record":
-            return importlib.import_module("minitensor.experiment.recorder").record
+            return importlib.import_module("minitensor.datasets.recorder").record
         raise AttributeError(f"module 'minitensor.rl' has no attribute {name!r}")

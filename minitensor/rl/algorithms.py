@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from minitensor.checks import unknown
-from minitensor.envs.actions import actions_of
-from minitensor.envs.spaces import Observations
-from minitensor.experiment.settings import Settings, setting
+from minitensor.config.settings import Settings, setting
 from minitensor.rl.agents.a2c import A2C
 from minitensor.rl.agents.a3c import A3C, GA3C
 from minitensor.rl.agents.agent import Agent
@@ -25,6 +23,8 @@ from minitensor.rl.agents.td3 import TD3
 from minitensor.rl.agents.trpo import TRPO
 from minitensor.rl.replay.hindsight import STRATEGIES
 from minitensor.rl.schedule import LoopSettings, PaceSettings, QueueSettings, TunerSettings
+from minitensor.spaces.actions import actions_of
+from minitensor.spaces.observations import Observations
 
 _AGENTS: tuple[type[Agent], ...] = (DDPG, TD3, SAC, D4PG, DQN, Rainbow, REINFORCE, A2C, PPO, TRPO)
 _AGENTS += (A3C, IMPALA, GA3C, BC)

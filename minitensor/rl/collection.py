@@ -12,7 +12,7 @@ from minitensor.backends import selection
 from minitensor.envs import make
 from minitensor.envs.origin import Origin
 from minitensor.envs.vector import as_copies
-from minitensor.envs.workers import CAN_FORK
+from minitensor.processes.workers import CAN_FORK
 from minitensor.rl.agents.agent import Agent
 from minitensor.rl.feed import Feed
 from minitensor.rl.recorded_feed import RecordedFeed

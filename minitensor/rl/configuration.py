@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 from minitensor import state
 from minitensor.backends import selection
 from minitensor.checks import unknown
+from minitensor.config.presets import algo_of_preset, load_preset
+from minitensor.config.settings import Settings, whole_setting
+from minitensor.datasets.demonstrations import folder_of
 from minitensor.envs import make
-from minitensor.experiment.demonstrations import folder_of
-from minitensor.experiment.settings import Settings, whole_setting
-from minitensor.experiment.settings_file import can_be_saved, read_config
 from minitensor.rl.agents.agent import Agent
 from minitensor.rl.agents.ddpg import DDPG
 from minitensor.rl.algorithms import ALGORITHMS, agent_for, agent_named, groups_of, names_of, preset_tables_of
-from minitensor.rl.presets import algo_of_preset, load_preset
 from minitensor.rl.schedule import LoopSettings, TunerSettings
+from minitensor.runs.settings_file import can_be_saved, read_config
 
 # How a run is carried out. Each is None unless given.
 EXECUTION = {

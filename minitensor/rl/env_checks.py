@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor.backends import selection
-from minitensor.envs.actions import BoxActions, actions_of
 from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition, play
 from minitensor.envs.make import Env, time_limit
 from minitensor.envs.outcome import success_in
-from minitensor.envs.spaces import GOAL_KEYS, Observations
 from minitensor.rl.algorithms import ReplaySettings
 from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.schedule import LoopSettings
 from minitensor.rl.training import make_replay
+from minitensor.spaces.actions import BoxActions, actions_of
+from minitensor.spaces.observations import GOAL_KEYS, Observations
 from minitensor.tasks import TensorEnv
 
 _COMPARED_STEPS = 200

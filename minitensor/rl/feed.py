@@ -13,8 +13,8 @@ import numpy as np
 from minitensor import state
 from minitensor.envs.collector import LONGEST_REPLAYED_EPISODE, Place
 from minitensor.envs.outcome import Episode, Tally
-from minitensor.envs.plain_data import from_bytes, to_bytes
 from minitensor.envs.steps import NOT_SAID, Columns, Steps
+from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.rl.rounds import Rounds
 
 

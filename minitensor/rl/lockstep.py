@@ -7,7 +7,6 @@ import numpy as np
 from minitensor import state
 from minitensor.envs.make import AnyEnv
 from minitensor.envs.outcome import Tally
-from minitensor.experiment.metrics import Metrics
 from minitensor.rl.agents.agent import Agent
 from minitensor.rl.feed import Feed
 from minitensor.rl.loop import Loop, named_or_none
@@ -15,6 +14,7 @@ from minitensor.rl.no_feed import NoFeed
 from minitensor.rl.parallel import resharding
 from minitensor.rl.recorded_feed import RecordedFeed
 from minitensor.rl.schedule import LoopSettings, Schedule
+from minitensor.runs.metrics import Metrics
 
 _MOST_TURNS = 64  # of all the copies, before the ranks ask each other whether to stop
 

@@ -14,11 +14,11 @@ from minitensor import state
 from minitensor.envs.evaluation import evaluate
 from minitensor.envs.make import AnyEnv
 from minitensor.envs.outcome import Tally
-from minitensor.envs.workers import WorkerError
-from minitensor.experiment.metrics import ACTIVITIES, Metrics
+from minitensor.processes.ranks import Ranks, share_of
+from minitensor.processes.workers import WorkerError
 from minitensor.rl.agents.agent import Agent
-from minitensor.rl.ranks import Ranks, share_of
 from minitensor.rl.schedule import LoopSettings
+from minitensor.runs.metrics import ACTIVITIES, Metrics
 
 _COUNTERS = ("step", "_reported_at", "_evaluated_at")
 

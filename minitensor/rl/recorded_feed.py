@@ -12,10 +12,10 @@ from minitensor import state
 from minitensor.backends import selection
 from minitensor.capture import Captured
 from minitensor.envs.outcome import Tally
-from minitensor.envs.spaces import Observations
 from minitensor.envs.steps import NOT_SAID, Steps
 from minitensor.functions import arange, concat, empty, maximum, ones, zeros
 from minitensor.rl.agents.agent import Agent
+from minitensor.spaces.observations import Observations
 from minitensor.tasks import TensorCopies
 from minitensor.tensor import Tensor
 

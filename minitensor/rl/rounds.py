@@ -20,7 +20,7 @@ from minitensor.envs.collector import NO_STEP, Collector, Place
 from minitensor.envs.copies import Copies
 from minitensor.envs.episodes import training_seed
 from minitensor.envs.steps import Columns, Steps
-from minitensor.envs.workers import Workers, shared_array
+from minitensor.processes.workers import Workers, shared_array
 from minitensor.rl.agents.agent import Agent
 
 OpenCopies = Callable[[int], AbstractContextManager[Copies]]  # from how many

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
-from minitensor.experiment.settings import Settings, setting
+from minitensor.config.settings import Settings, setting
 from minitensor.rl.agents.bc import BC
 from minitensor.rl.agents.off_policy import OffPolicyAgent
 from minitensor.rl.agents.on_policy import OnPolicyAgent

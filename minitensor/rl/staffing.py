@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from minitensor.backends import selection
 from minitensor.envs import make
 from minitensor.envs.origin import Origin
-from minitensor.envs.workers import CAN_FORK
+from minitensor.processes.ranks import Ranks, Shard, seed_of
+from minitensor.processes.workers import CAN_FORK
 from minitensor.rl import collection
 from minitensor.rl.agents.a3c import A3C, GA3C
 from minitensor.rl.agents.agent import Agent
@@ -26,7 +27,6 @@ from minitensor.rl.parallel.asynchronous import AsyncLoop
 from minitensor.rl.parallel.crew import Crew
 from minitensor.rl.parallel.ga3c import GA3CLoop
 from minitensor.rl.parallel.impala import ImpalaLoop
-from minitensor.rl.ranks import Ranks, Shard, seed_of
 from minitensor.rl.schedule import LoopSettings, QueueSettings, Schedule, TunerSettings
 
 _SIMULATORS_A_CORE = 4  # GA3C's spend much of their time waiting for an action

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from minitensor.envs.make import is_address
-from minitensor.experiment import checkpoint
-from minitensor.experiment.folder import CHECKPOINT_FILE, POLICY_FILE, abandon
-from minitensor.experiment.metrics import Metrics, MetricsLog
-from minitensor.experiment.progress import display
-from minitensor.experiment.settings_file import write_settings
-from minitensor.experiment.stopping import deferred_signals
+from minitensor.processes.stopping import deferred_signals
 from minitensor.rl.configuration import FREE
 from minitensor.rl.loop import Loop, passes
+from minitensor.runs import checkpoint
+from minitensor.runs.folder import CHECKPOINT_FILE, POLICY_FILE, abandon
+from minitensor.runs.metrics import Metrics, MetricsLog
+from minitensor.runs.progress import display
+from minitensor.runs.settings_file import write_settings
 
 Callback = Callable[[Metrics], object]
 _ASKED = 1000  # by the callback, as a reason to stop; the others are signals' numbers

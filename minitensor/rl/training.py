@@ -12,14 +12,13 @@ from typing import Any
 
 from minitensor import state
 from minitensor.backends import selection
+from minitensor.datasets.demonstrations import recorded_on
 from minitensor.envs import make
 from minitensor.envs.origin import Origin
-from minitensor.envs.plain_data import from_bytes, to_bytes
-from minitensor.envs.spaces import Observations
-from minitensor.experiment import folder as run_folder
-from minitensor.experiment.demonstrations import recorded_on
-from minitensor.experiment.metrics import Metrics
-from minitensor.experiment.policy import Policy
+from minitensor.policy.policy import Policy
+from minitensor.processes import launcher
+from minitensor.processes.plain_data import from_bytes, to_bytes
+from minitensor.processes.ranks import Ranks, Shard, building_for, current_shard
 from minitensor.rl import staffing, supervisor
 from minitensor.rl.agents.agent import Agent
 from minitensor.rl.agents.bc import BC
@@ -27,8 +26,6 @@ from minitensor.rl.agents.off_policy import OffPolicyAgent
 from minitensor.rl.algorithms import ReplaySettings
 from minitensor.rl.configuration import Configuration, Plan
 from minitensor.rl.loop import Loop
-from minitensor.rl.parallel import launcher
-from minitensor.rl.ranks import Ranks, Shard, building_for, current_shard
 from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.replay.ring import Replay
 from minitensor.rl.schedule import (
@@ -40,6 +37,9 @@ from minitensor.rl.schedule import (
     Schedule,
 )
 from minitensor.rl.supervisor import Callback
+from minitensor.runs import folder as run_folder
+from minitensor.runs.metrics import Metrics
+from minitensor.spaces.observations import Observations
 
 
 @dataclass(frozen=True)

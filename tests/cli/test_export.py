@@ -12,8 +12,8 @@ import pytest
 from gymnasium import spaces
 
 import minitensor as mt
-from minitensor.experiment.export.blueprint import with_int8_weights
-from minitensor.experiment.settings_file import write_settings
+from minitensor.policy.export.blueprint import with_int8_weights
+from minitensor.runs.settings_file import write_settings
 from tests.conftest import needs
 
 HOSTILE = '*/ "x"\n#error ??/\\ é $name'

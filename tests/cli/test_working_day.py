@@ -14,9 +14,9 @@ import pytest
 
 import minitensor as mt
 from minitensor import rl
-from minitensor.experiment import plots
-from minitensor.experiment.metrics import read_metrics
-from minitensor.experiment.settings_file import read_settings
+from minitensor.runs import plots
+from minitensor.runs.metrics import read_metrics
+from minitensor.runs.settings_file import read_settings
 from tests.cli.test_cli import BRIEF
 from tests.processes import environment, python
 from tests.toy_envs import Point

@@ -1,7 +1,7 @@
 import numpy as np
 
 import minitensor as mt
-from minitensor.envs.normalizer import Normalizer
+from minitensor.spaces.normalizer import Normalizer
 
 
 def test_a_large_mean_and_a_constant_feature(backend):

@@ -5,8 +5,8 @@ import pytest
 from gymnasium import spaces
 
 import minitensor as mt
-from minitensor.envs.actions import actions_described, actions_of
-from minitensor.envs.spaces import Observations
+from minitensor.spaces.actions import actions_described, actions_of
+from minitensor.spaces.observations import Observations
 
 MIXED = spaces.Dict(
     grid=spaces.Box(0, 9, (2, 2), np.uint8),

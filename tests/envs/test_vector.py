@@ -6,12 +6,12 @@ import pytest
 from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
-from minitensor.envs.actions import actions_of
 from minitensor.envs.collector import NO_STEP, Collector, Place
 from minitensor.envs.evaluation import evaluate
-from minitensor.envs.spaces import Observations
 from minitensor.envs.steps import Columns
 from minitensor.envs.vector import as_copies
+from minitensor.spaces.actions import actions_of
+from minitensor.spaces.observations import Observations
 
 
 class Counter(gymnasium.Env):

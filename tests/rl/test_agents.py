@@ -8,7 +8,7 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 
 import minitensor as mt
 from minitensor import rl
-from minitensor.experiment.policy import check_fits
+from minitensor.policy.policy import check_fits
 from minitensor.rl.algorithms import ALGORITHMS as WITH_CLONING
 from minitensor.rl.algorithms import agent_for, names_of
 from minitensor.tasks import TensorEnv

@@ -20,8 +20,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 import minitensor as mt
 from minitensor import rl
 from minitensor.envs.evaluation import evaluate
-from minitensor.envs.plain_data import from_bytes, to_bytes
-from minitensor.envs.workers import Workers
+from minitensor.processes.plain_data import from_bytes, to_bytes
+from minitensor.processes.workers import Workers
 from minitensor.rl.collection import count_workers
 from tests.processes import environment
 from tests.runs import BRIEF, FLAGS, timeless, train_in_pieces

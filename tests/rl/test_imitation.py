@@ -14,8 +14,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from minitensor import rl
 from minitensor.cli import main
+from minitensor.datasets.demonstrations import read_steps
 from minitensor.envs.episodes import FIRST_TRAINING_SEED
-from minitensor.experiment.demonstrations import read_steps
 from tests.conftest import needs, needs_minari
 from tests.runs import BRIEF, timeless, train_in_pieces
 from tests.toy_envs import Chatty, Faulty, Point, Target, walk_to_the_goal

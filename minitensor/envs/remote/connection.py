@@ -18,7 +18,7 @@ from minitensor.checks import real_number
 from minitensor.envs.episodes import EpisodesLostError
 from minitensor.envs.remote import wire
 from minitensor.envs.remote.channel import DEFAULT_PORT, TOKEN_VARIABLE, VERSION, Channel
-from minitensor.envs.signals import stop_is_pending
+from minitensor.processes.signals import stop_is_pending
 
 _LARGEST_ANSWER = 2**28  # bytes
 _DIALLING_SECONDS, _PAUSE_SECONDS = 10.0, 0.25

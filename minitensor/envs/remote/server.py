@@ -24,7 +24,7 @@ from websockets.typing import Subprotocol
 from minitensor.envs import make
 from minitensor.envs.remote import session
 from minitensor.envs.remote.channel import TOKEN_VARIABLE, VERSION, Channel
-from minitensor.envs.workers import CAN_FORK, detach
+from minitensor.processes.workers import CAN_FORK, detach
 
 _SHORTEST_TOKEN = 16
 # What a stranger may cost before it is admitted. When there are too many, the oldest goes.

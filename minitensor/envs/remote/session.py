@@ -11,10 +11,10 @@ from minitensor.envs import make
 from minitensor.envs.copies import Copies
 from minitensor.envs.episodes import Transition, take_step
 from minitensor.envs.origin import Origin
-from minitensor.envs.plain_data import kept
 from minitensor.envs.remote import wire
 from minitensor.envs.remote.channel import Channel
 from minitensor.envs.tripwire import reads_arguments
+from minitensor.processes.plain_data import kept
 
 
 def description(env: make.Env) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from minitensor.experiment.settings import defaults, setting
+from minitensor.config.settings import defaults, setting
 from minitensor.rl.agents.on_policy import OnPolicyAgent, OnPolicySettings
 
 _AS_RMSPROP = {"betas": (0.0, 0.99), "eps": 1e-5}  # Adam without momentum

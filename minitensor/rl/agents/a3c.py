@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from minitensor.experiment.settings import defaults, setting
+from minitensor.config.settings import defaults, setting
 from minitensor.functions import exp, log
 from minitensor.rl.agents.a2c import A2C, A2CSettings
 from minitensor.rl.agents.on_policy import Rollout

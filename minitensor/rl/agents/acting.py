@@ -10,9 +10,9 @@ from minitensor.backends import selection
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
-from minitensor.envs.normalizer import NetworkInput
 from minitensor.functions import concat
 from minitensor.nn.layer import Layer
+from minitensor.spaces.normalizer import NetworkInput
 from minitensor.tensor import COPY_TO_BACKEND, Tensor
 
 Copied = TypeVar("Copied")

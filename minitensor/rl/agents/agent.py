@@ -18,13 +18,9 @@ from minitensor.backends import selection
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
-from minitensor.envs.actions import actions_of
-from minitensor.envs.normalizer import NetworkInput
-from minitensor.envs.spaces import Observations
+from minitensor.config.settings import Settings, check_names, setting
+from minitensor.datasets.demonstrations import read_steps
 from minitensor.envs.steps import NOT_SAID, Columns, Steps, StepWriter
-from minitensor.experiment.demonstrations import read_steps
-from minitensor.experiment.policy import Policy
-from minitensor.experiment.settings import Settings, check_names, setting
 from minitensor.functions import zeros
 from minitensor.nn.layer import Layer
 from minitensor.nn.sequential import MLP
@@ -32,9 +28,13 @@ from minitensor.optim.adam import Adam
 from minitensor.optim.clipping import clip_grad_norm
 from minitensor.optim.optimizer import Optimizer
 from minitensor.parameter import Parameter
+from minitensor.policy.policy import Policy
+from minitensor.processes.ranks import current_shard
 from minitensor.random import drawing_from, new_stream, randint
 from minitensor.rl.agents.acting import acting_weights, copied_to
-from minitensor.rl.ranks import current_shard
+from minitensor.spaces.actions import actions_of
+from minitensor.spaces.normalizer import NetworkInput
+from minitensor.spaces.observations import Observations
 from minitensor.tensor import Tensor
 
 Network = Layer | Callable[[int, int], Layer]  # a network, or a function of its (inputs, outputs)

@@ -9,16 +9,16 @@ from minitensor import state
 from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
 from minitensor.checks import whole_number
-from minitensor.envs.actions import ChoiceActions
+from minitensor.config.settings import defaults, setting
 from minitensor.envs.steps import Steps
-from minitensor.experiment.policy import Policy
-from minitensor.experiment.settings import defaults, setting
 from minitensor.functions import full
 from minitensor.nn.distributions import Categorical
 from minitensor.nn.layer import Layer
 from minitensor.nn.losses import MSELoss
+from minitensor.policy.policy import Policy
 from minitensor.random import drawing_from, randint
 from minitensor.rl.agents.agent import Agent, AgentSettings, Network
+from minitensor.spaces.actions import ChoiceActions
 from minitensor.tensor import Tensor
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from minitensor.experiment.settings import setting
+from minitensor.config.settings import setting
 from minitensor.functions import concat
 from minitensor.nn.layer import Layer
 from minitensor.rl.agents.agent import Network

@@ -7,14 +7,14 @@ from typing import Any
 
 from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
+from minitensor.config.settings import defaults, setting
 from minitensor.envs.steps import Steps
-from minitensor.experiment.architecture import ends_in_tanh
-from minitensor.experiment.policy import Policy
-from minitensor.experiment.settings import defaults, setting
 from minitensor.functions import concat, full, where
 from minitensor.nn.activations import Tanh
 from minitensor.nn.layer import Layer
 from minitensor.nn.sequential import MLP, Sequential
+from minitensor.policy.architecture import ends_in_tanh
+from minitensor.policy.policy import Policy
 from minitensor.random import randn
 from minitensor.rl.agents.agent import Network
 from minitensor.rl.agents.metric_critic import MetricCritic

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from minitensor.experiment.policy import Policy
-from minitensor.experiment.settings import defaults, setting
+from minitensor.config.settings import defaults, setting
 from minitensor.functions import arange
 from minitensor.nn.layer import Layer
 from minitensor.nn.sequential import MLP, Sequential
+from minitensor.policy.policy import Policy
 from minitensor.rl.agents.agent import Network
 from minitensor.rl.agents.off_policy import OffPolicyAgent, OffPolicySettings, Transitions
 from minitensor.rl.agents.q_networks import Dueling, for_ranking, with_noise

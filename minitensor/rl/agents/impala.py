@@ -11,7 +11,7 @@ import numpy as np
 from minitensor import state
 from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
-from minitensor.experiment.settings import defaults, setting
+from minitensor.config.settings import defaults, setting
 from minitensor.functions import empty, exp, full, where, zeros
 from minitensor.rl.agents.a2c import A2C
 from minitensor.rl.agents.a3c import A3CSettings

@@ -12,8 +12,8 @@ import numpy as np
 from minitensor import state
 from minitensor.capture import Captured
 from minitensor.checks import whole_number
+from minitensor.config.settings import setting
 from minitensor.envs.steps import Steps
-from minitensor.experiment.settings import setting
 from minitensor.functions import maximum, minimum, stack, where, zeros
 from minitensor.nn.layer import Layer
 from minitensor.random import drawing_from, rand

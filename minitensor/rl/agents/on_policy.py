@@ -13,11 +13,8 @@ import numpy as np
 from minitensor import state
 from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
-from minitensor.envs.actions import ChoiceActions
-from minitensor.envs.normalizer import Normalizer
+from minitensor.config.settings import defaults, setting
 from minitensor.envs.steps import Steps
-from minitensor.experiment.policy import Policy
-from minitensor.experiment.settings import defaults, setting
 from minitensor.functions import concat, empty, full, sqrt, zeros
 from minitensor.nn.distributions import Categorical, Gaussian
 from minitensor.nn.layer import Layer
@@ -26,9 +23,12 @@ from minitensor.nn.losses import MSELoss
 from minitensor.nn.sequential import MLP, Sequential
 from minitensor.optim.optimizer import Optimizer
 from minitensor.parameter import Parameter
+from minitensor.policy.policy import Policy
 from minitensor.random import drawing_from
 from minitensor.rl.agents.advantages import advantages
 from minitensor.rl.agents.agent import Agent, AgentSettings, Network
+from minitensor.spaces.actions import ChoiceActions
+from minitensor.spaces.normalizer import Normalizer
 from minitensor.tensor import Tensor
 
 _LEAST_RETURN_STD = 1e-6

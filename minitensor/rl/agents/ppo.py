@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from minitensor.experiment.settings import setting
+from minitensor.config.settings import setting
 from minitensor.functions import exp, minimum, where
 from minitensor.rl.agents.on_policy import MinibatchSettings, OnPolicyAgent, Rollout
 from minitensor.tensor import Tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from minitensor.experiment.settings import defaults, setting
+from minitensor.config.settings import defaults, setting
 from minitensor.rl.agents.on_policy import MinibatchSettings, OnPolicyAgent
 
 

@@ -6,12 +6,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from minitensor.experiment.policy import Policy
-from minitensor.experiment.settings import defaults, setting
+from minitensor.config.settings import defaults, setting
 from minitensor.functions import concat, exp, full, tanh
 from minitensor.nn.distributions import SquashedSample
 from minitensor.nn.layer import Layer
 from minitensor.parameter import Parameter
+from minitensor.policy.policy import Policy
 from minitensor.random import randn
 from minitensor.rl.agents.agent import Network
 from minitensor.rl.agents.off_policy import ActorCriticSettings, OffPolicyAgent, Transitions

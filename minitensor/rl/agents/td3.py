@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from minitensor.experiment.settings import defaults, setting
+from minitensor.config.settings import defaults, setting
 from minitensor.functions import concat
 from minitensor.nn.layer import Layer
 from minitensor.random import randn

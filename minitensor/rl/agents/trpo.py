@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from minitensor.experiment.settings import setting
+from minitensor.config.settings import setting
 from minitensor.functions import concat, empty, exp, sqrt, stack, zeros, zeros_like
 from minitensor.nn.tangents import tangent
 from minitensor.rl.agents.on_policy import MinibatchSettings, OnPolicyAgent, Rollout

@@ -14,16 +14,16 @@ from typing import Any
 from minitensor import state
 from minitensor.envs.origin import Origin
 from minitensor.envs.outcome import Tally
-from minitensor.experiment.metrics import ACTIVITIES, Metrics
+from minitensor.processes.ranks import Ranks, seed_of, share_of
 from minitensor.random import new_stream
 from minitensor.rl.agents.on_policy import OnPolicyAgent
 from minitensor.rl.feed import Feed
 from minitensor.rl.loop import Loop
 from minitensor.rl.parallel.crew import Crew
 from minitensor.rl.parallel.ledger import OVER, Account, Ledger, Orders, Sums
-from minitensor.rl.ranks import Ranks, seed_of, share_of
 from minitensor.rl.recorded_feed import RecordedFeed
 from minitensor.rl.schedule import LoopSettings
+from minitensor.runs.metrics import ACTIVITIES, Metrics
 
 AnyFeed = Feed | RecordedFeed
 NAP_SECONDS = 0.0003  # of whoever finds nothing to do

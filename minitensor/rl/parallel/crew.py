@@ -16,7 +16,7 @@ import numpy as np
 
 from minitensor.backends import selection
 from minitensor.backends.dtypes import Array
-from minitensor.envs.workers import Workers, shared_array
+from minitensor.processes.workers import Workers, shared_array
 from minitensor.rl.agents.agent import Agent
 
 # From a member's number and a function to call often, to the member's work, with all that it needs opened.

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minitensor.experiment.metrics import ACTIVITIES
 from minitensor.rl.feed import Feed
 from minitensor.rl.loop import Stopwatch
 from minitensor.rl.parallel.crew import Crew
 from minitensor.rl.recorded_feed import RecordedFeed
+from minitensor.runs.metrics import ACTIVITIES
 
 
 class Sums(NamedTuple):

@@ -10,10 +10,10 @@ from mpi4py import MPI
 from mpi4py.util.dtlib import from_numpy_dtype
 
 from minitensor.backends.dtypes import Array
-from minitensor.experiment.stopping import deferred_signals
+from minitensor.processes.mpi import MpiRanks
+from minitensor.processes.stopping import deferred_signals
 from minitensor.rl.agents.agent import Agent
 from minitensor.rl.parallel.crew import Crew, Member, MemoryTable, Table
-from minitensor.rl.parallel.mpi import MpiRanks
 
 
 class WindowTable:

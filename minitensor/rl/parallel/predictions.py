@@ -9,7 +9,7 @@ import numpy as np
 
 from minitensor.backends.dtypes import Array
 from minitensor.envs.steps import Columns
-from minitensor.envs.workers import shared_array
+from minitensor.processes.workers import shared_array
 
 _TICKET = np.dtype(np.uint16)
 

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from minitensor import state
-from minitensor.envs.plain_data import from_bytes, to_bytes
 from minitensor.envs.steps import Columns, Steps
-from minitensor.rl.ranks import Shard, share_of
+from minitensor.processes.plain_data import from_bytes, to_bytes
+from minitensor.processes.ranks import Shard, share_of
 from minitensor.rl.replay.ring import Replay
 from minitensor.state import StateDict
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs.spaces import Observations, row_of
 from minitensor.envs.tripwire import GoalFunction, tripwire
 from minitensor.rl.replay.infos import InfoLog
+from minitensor.spaces.observations import Observations, row_of
 
 
 class RowFunction:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs.plain_data import LARGEST_VALUE, from_bytes, kept, to_bytes
+from minitensor.processes.plain_data import LARGEST_VALUE, from_bytes, kept, to_bytes
 from minitensor.state import StateDict
 
 

@@ -13,8 +13,6 @@ from minitensor.backends.dtypes import Array
 from minitensor.backends.limits import available_memory
 from minitensor.capture import Captured
 from minitensor.checks import real_number, whole_number
-from minitensor.envs.actions import actions_of
-from minitensor.envs.spaces import Observations
 from minitensor.envs.steps import Columns, Steps, StepWriter
 from minitensor.functions import empty, maximum, ones, zeros
 from minitensor.random import drawing_from, new_stream, randint
@@ -22,6 +20,8 @@ from minitensor.rl.replay.batch import Batch
 from minitensor.rl.replay.episode_index import EpisodeIndex
 from minitensor.rl.replay.priorities import Priorities
 from minitensor.rl.replay.sum_tree import SumTree
+from minitensor.spaces.actions import actions_of
+from minitensor.spaces.observations import Observations
 from minitensor.tensor import Tensor
 
 _MOST_PENDING = 256  # rows that wait on the host, so that a step costs no write to the backend

@@ -15,7 +15,7 @@ from gymnasium.spaces import Box, Discrete
 import minitensor as mt
 from minitensor import rl
 from minitensor.envs.steps import Steps
-from minitensor.envs.workers import WorkerError
+from minitensor.processes.workers import WorkerError
 from minitensor.rl.parallel.crew import Crew
 from minitensor.rl.parallel.pieces import Piece, PieceQueue
 from minitensor.rl.parallel.predictions import Predictions
@@ -238,7 +238,7 @@ def test_settings_that_do_not_fit_are_refused(settings, message):
     [("raise", "the arm fell off"), ("die", "killed by signal 9"), ("hang", "not finished")],
 )
 def test_a_worker_that_fails_ends_the_run(algo, fault, message, monkeypatch):
-    monkeypatch.setattr("minitensor.envs.workers._CLOSING_SECONDS", 0.3)
+    monkeypatch.setattr("minitensor.processes.workers._CLOSING_SECONDS", 0.3)
     leader, threads = os.getpid(), threading.active_count()
 
     class Failing(Point):

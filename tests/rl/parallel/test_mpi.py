@@ -12,7 +12,7 @@ import pytest
 
 import minitensor as mt
 from minitensor import rl
-from minitensor.experiment.metrics import read_metrics
+from minitensor.runs.metrics import read_metrics
 from tests.conftest import needs
 from tests.grid_model import shortfall
 from tests.processes import environment, is_running, python, wait_until

@@ -9,8 +9,8 @@ import minitensor as mt
 from minitensor import rl
 from minitensor.backends import recording
 from minitensor.envs.steps import Steps
+from minitensor.processes.ranks import Ranks, Shard
 from minitensor.rl.parallel import resharding
-from minitensor.rl.ranks import Ranks, Shard
 from tests.toy_envs import goal_space
 
 UNIT = Box(-1, 1, (1,))

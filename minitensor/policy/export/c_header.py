@@ -12,8 +12,8 @@ import numpy as np
 
 from minitensor import state
 from minitensor.backends.dtypes import Array
-from minitensor.envs.actions import BoxActions
-from minitensor.experiment.export.blueprint import Blueprint, Dense, Norm
+from minitensor.policy.export.blueprint import Blueprint, Dense, Norm
+from minitensor.spaces.actions import BoxActions
 
 _C_TYPES = {"float32": "float", "int8": "signed char", "int64": "long"}
 # The ways from the network's output to action[i].

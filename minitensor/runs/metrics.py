@@ -11,7 +11,7 @@ from typing import Any
 
 from minitensor import state
 from minitensor.checks import needs_extra
-from minitensor.experiment.folder import METRICS_FILE
+from minitensor.runs.folder import METRICS_FILE
 
 Metrics = dict[str, float | None]  # None where nothing was measured
 _OUR_EVENTS = ".minitensor"

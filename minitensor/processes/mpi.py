@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_limits
 from minitensor.backends import limits
 from minitensor.backends.dtypes import Array
 from minitensor.checks import needs_extra
-from minitensor.rl.ranks import Ranks
+from minitensor.processes.ranks import Ranks
 from minitensor.state import StateDict
 
 _LONGEST_MESSAGE = 2**30  # bytes; before MPI 4, a count is a C int

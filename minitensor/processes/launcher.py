@@ -11,8 +11,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import minitensor
-from minitensor.rl.ranks import Ranks
+from minitensor.processes.ranks import Ranks
 
 # Those of MPICH and Intel MPI, Open MPI, MVAPICH, and Slurm's srun: how many there are, and which this is.
 _VARIABLES = {
@@ -35,7 +34,7 @@ def launched() -> tuple[int, int]:
 def _report(rank: int, error: BaseException) -> None:
     """With the traceback, unless it is one of our own errors, which explain themselves."""
     place = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-    ours = place.is_relative_to(Path(minitensor.__file__).parent)
+    ours = place.is_relative_to(Path(__file__).parents[1])
     explained = ours and isinstance(error, ValueError | TypeError | RuntimeError | OSError | ArithmeticError)
     lines = [] if explained or not isinstance(error, Exception) else traceback.format_exception(error)
     summary = str(error) if explained else f"{type(error).__name__}: {error}".removesuffix(": ")
@@ -52,7 +51,7 @@ def joined(allowed: bool) -> Iterator[Ranks]:
     if not allowed or launched()[1] == 1:
         yield Ranks()
         return
-    from minitensor.rl.parallel.mpi import MpiRanks
+    from minitensor.processes.mpi import MpiRanks
 
     ranks = MpiRanks(launched()[1])
     try:

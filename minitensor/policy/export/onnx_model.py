@@ -9,9 +9,9 @@ import numpy as np
 from minitensor import state
 from minitensor.backends.dtypes import Array
 from minitensor.checks import needs_extra
-from minitensor.envs.actions import Actions, ChoiceActions
-from minitensor.envs.spaces import Leaf
-from minitensor.experiment.export.blueprint import Blueprint, Dense, Norm
+from minitensor.policy.export.blueprint import Blueprint, Dense, Norm
+from minitensor.spaces.actions import Actions, ChoiceActions
+from minitensor.spaces.observations import Leaf
 
 OPSET, IR_VERSION = 17, 8  # the first with LayerNormalization, so that old runtimes can load it
 

@@ -15,7 +15,7 @@ from importlib import resources
 from typing import Any
 
 from minitensor.checks import unknown
-from minitensor.experiment.settings import parse_toml
+from minitensor.config.settings import parse_toml
 
 
 @functools.cache

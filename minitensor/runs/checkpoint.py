@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor import state
-from minitensor.experiment.folder import CHECKPOINT_FILE, SETTINGS_FILE
-from minitensor.experiment.metrics import COUNTS, Metrics
+from minitensor.runs.folder import CHECKPOINT_FILE, SETTINGS_FILE
+from minitensor.runs.metrics import COUNTS, Metrics
 
 
 class Checkpoint(NamedTuple):

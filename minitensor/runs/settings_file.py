@@ -10,8 +10,8 @@ from typing import Any
 import tomli_w
 
 from minitensor import state
-from minitensor.experiment.folder import SETTINGS_FILE
-from minitensor.experiment.settings import parse_toml
+from minitensor.config.settings import parse_toml
+from minitensor.runs.folder import SETTINGS_FILE
 
 
 def as_toml(settings: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
-from minitensor.experiment.metrics import ACTIVITIES, Metrics
+from minitensor.runs.metrics import ACTIVITIES, Metrics
 
 _SECONDS_BETWEEN_LINES = 1.0
 _ROWS_IN_RATE = 3  # few, so that compiling and the quick random steps soon leave the estimate

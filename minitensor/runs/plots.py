@@ -14,9 +14,9 @@ import numpy as np
 from minitensor import state
 from minitensor.backends.dtypes import Array
 from minitensor.checks import needs_extra, unknown
-from minitensor.experiment.folder import METRICS_FILE
-from minitensor.experiment.metrics import read_metrics
-from minitensor.experiment.settings_file import read_settings
+from minitensor.runs.folder import METRICS_FILE
+from minitensor.runs.metrics import read_metrics
+from minitensor.runs.settings_file import read_settings
 
 Columns = dict[str, list[float]]
 _MOST_POINTS = 500

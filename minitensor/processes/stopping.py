@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-from minitensor.envs.signals import handle_here, stop_is_pending
+from minitensor.processes.signals import handle_here, stop_is_pending
 
 
 def stop_as(number: int) -> BaseException:

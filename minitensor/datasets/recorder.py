@@ -15,14 +15,14 @@ from gymnasium import spaces
 
 from minitensor import state
 from minitensor.checks import needs_extra, whole_number
+from minitensor.datasets.demonstrations import minari_with_hdf5
 from minitensor.envs import make
-from minitensor.envs.actions import actions_of
 from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition, play, training_seed
 from minitensor.envs.outcome import Episode
-from minitensor.envs.spaces import Observations
-from minitensor.experiment.demonstrations import minari_with_hdf5
-from minitensor.experiment.policy import Policy, check_fits
-from minitensor.experiment.stopping import deferred_signals
+from minitensor.policy.policy import Policy, check_fits
+from minitensor.processes.stopping import deferred_signals
+from minitensor.spaces.actions import actions_of
+from minitensor.spaces.observations import Observations
 
 
 def _stacked(space: Any, values: Sequence[Any]) -> Any:

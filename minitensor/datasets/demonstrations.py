@@ -14,9 +14,9 @@ import numpy as np
 from minitensor import state
 from minitensor.backends.dtypes import Array
 from minitensor.checks import needs_extra
-from minitensor.envs.actions import BoxActions, actions_of
-from minitensor.envs.spaces import Observations
 from minitensor.envs.steps import NOT_SAID, Columns
+from minitensor.spaces.actions import BoxActions, actions_of
+from minitensor.spaces.observations import Observations
 
 
 def minari_with_hdf5(purpose: str) -> Any:

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs.spaces import is_a
 from minitensor.functions import floor
 from minitensor.random import rand
+from minitensor.spaces.observations import is_a
 from minitensor.tensor import Tensor
 
 _NO_SUCH_CHOICE = -1e9  # a score that is never the best, and whose probability is exactly 0

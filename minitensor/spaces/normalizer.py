@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from minitensor import state
-from minitensor.envs.spaces import Observations
 from minitensor.functions import concat, maximum, ones, sqrt, zeros
+from minitensor.spaces.observations import Observations
 from minitensor.tensor import Tensor
 
 # From the count, mean and variance of one process's rows to those of all the processes' rows.

@@ -25,8 +25,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs.plain_data import from_bytes, to_bytes
-from minitensor.envs.signals import handle_here
+from minitensor.processes.plain_data import from_bytes, to_bytes
+from minitensor.processes.signals import handle_here
 
 CAN_FORK = hasattr(os, "fork")
 _GLANCE_SECONDS = 0.1

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs.actions import Actions
-from minitensor.envs.spaces import Leaf
-from minitensor.experiment.policy import Policy
 from minitensor.nn.activations import ReLU, Tanh
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
 from minitensor.nn.sequential import Sequential
+from minitensor.policy.policy import Policy
+from minitensor.spaces.actions import Actions
+from minitensor.spaces.observations import Leaf
 
 
 class Dense(NamedTuple):

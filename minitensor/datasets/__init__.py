@@ -1,0 +1,1 @@
+"""Recording and reading Minari datasets."""

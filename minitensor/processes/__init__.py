@@ -1,0 +1,1 @@
+"""Worker processes, signals, shared memory and MPI. Nothing here knows of reinforcement learning."""

@@ -1,0 +1,1 @@
+"""Observations, actions and steps as arrays."""
