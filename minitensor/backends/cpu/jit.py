@@ -1,20 +1,18 @@
-"""How kernels are compiled, and where they are cached."""
+"""How kernels are compiled."""
 
 from __future__ import annotations
 
 import gc
-import hashlib
-import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import llvmlite.binding as llvm
 import numba
 from numba.core import event
+
+from minitensor.backends.cpu.cache import KernelCache, default_folder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -55,11 +53,14 @@ def _symbol(function: Callable[..., Any]) -> str:
 
 def compile_all(functions: Sequence[tuple[Callable[..., Any], Any]]) -> dict[str, Any]:
     """C-callable forms of (function, signature) pairs by name, from the disk cache where it has them."""
-    folder = _cache_folder()
+    folder = default_folder()
+    cache = KernelCache(folder)
+    later = f"Later runs load them from {folder}" if folder else "Set NUMBA_CACHE_DIR to keep them"
+    announcer = _Announcer(f"minitensor: compiling the CPU kernels (up to 30 s). {later}.")
     compiled = {}
-    with _caching_in(folder), _without_collecting():
+    with event.install_listener("numba:compile", announcer), _without_collecting():
         for function, signature in [*_SHARED, *functions]:
-            native = numba.cfunc(signature, cache=folder is not None, **_OPTIONS)(function)
+            native = cache.compile(function, signature, **_OPTIONS)
             llvm.add_symbol(_symbol(function), native.address)
             compiled[function.__name__] = native
     return compiled
@@ -77,28 +78,9 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def _cache_folder() -> Path | None:
-    """A folder named after the kernels' sources, or None if none can be written.
-
-    Numba notices a change to a cached function's own file, but not to a helper in another.
-    """
-    here = Path(__file__).parent
-    digest = hashlib.sha256(numba.__version__.encode())
-    for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
-        digest.update(source.read_bytes())
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    for root in (numba.config.CACHE_DIR or user_cache, here / "__pycache__"):
-        folder = Path(root, "minitensor", digest.hexdigest()[:16])
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError:
-            continue
-        return folder
-    return None
-
-
 class _Announcer(event.Listener):  # type: ignore[misc]
+    """Prints its message once, if anything is compiled."""
+
     def __init__(self, message: str) -> None:
         self.message = message
 
@@ -109,17 +91,3 @@ class _Announcer(event.Listener):  # type: ignore[misc]
 
     def on_end(self, _: object) -> None:
         pass
-
-
-@contextmanager
-def _caching_in(folder: Path | None) -> Iterator[None]:
-    """Cache what is compiled in this block under `folder`, and say so if anything is compiled."""
-    later = f"Later runs load them from {folder}" if folder else "Set NUMBA_CACHE_DIR to keep them"
-    announcer = _Announcer(f"minitensor: compiling the CPU kernels (up to 30 s). {later}.")
-    users_folder = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(folder or "")
-    try:
-        with event.install_listener("numba:compile", announcer):
-            yield
-    finally:
-        numba.config.CACHE_DIR = users_folder
