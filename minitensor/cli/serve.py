@@ -15,6 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("envs", metavar="ENV", nargs="+", help="a Gymnasium id, module:Id or module:function")
     parser.add_argument("--host", default="127.0.0.1", help="any other than loopback needs MINITENSOR_TOKEN")
     parser.add_argument("--port", type=int, help="default: 7711; 0 takes any that is free")
+    parser.add_argument("--cert", metavar="FILE", help="a PEM certificate: serve wss://, which is encrypted")
+    parser.add_argument("--key", metavar="FILE", help="its PEM private key, if that is not in the same file")
     parser.add_argument("--max-clients", type=int, default=64, metavar="N", help="connections; default: 64")
     parser.add_argument("--max-copies", type=int, default=256, metavar="N", help="for each; default: 256")
     parser.add_argument("--max-message", type=float, default=16, metavar="MIB", help="default: 16")
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from minitensor.envs.remote import tls
     from minitensor.envs.remote.channel import DEFAULT_PORT, TOKEN_VARIABLE
     from minitensor.envs.remote.server import Limits, Server
     from minitensor.processes.stopping import deferred_signals
@@ -37,7 +40,10 @@ def run(args: argparse.Namespace) -> None:
     )
     port = DEFAULT_PORT if args.port is None else int(real_number("--port", args.port, "[0, 65535]"))
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    server = Server(args.envs, arguments.env_arguments(args), args.host, port, token, limits)
+    if args.key is not None and args.cert is None:
+        raise ValueError("--key needs --cert, the certificate that the key belongs to")
+    tls_context = None if args.cert is None else tls.server_context(args.cert, args.key)
+    server = Server(args.envs, arguments.env_arguments(args), args.host, port, token, limits, tls_context)
     with deferred_signals("closing every connection") as signals:
         for address in server.addresses():
             print(f"serving {address}", flush=True)

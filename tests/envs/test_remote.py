@@ -27,6 +27,7 @@ from minitensor.cli import main
 from minitensor.envs.remote import wire
 from minitensor.envs.remote.channel import VERSION
 from minitensor.envs.remote.connection import Connection
+from minitensor.envs.remote.endpoint import Endpoint
 from tests.processes import environment, is_running, python, wait_until
 from tests.runs import BRIEF, FLAGS, timeless
 from tests.toy_envs import Point
@@ -48,7 +49,8 @@ def serving(*arguments, port=0, **variables):
     command = [sys.executable, "-m", "minitensor", "serve", *arguments, f"--port={port}"]
     with subprocess.Popen(command, env=environment(**variables), stdout=subprocess.PIPE, text=True) as server:
         try:
-            server.place = server.stdout.readline().split("/")[2]
+            server.address = server.stdout.readline().split()[1]
+            server.place = server.address.split("/")[2]
             server.port = int(server.place.partition(":")[2])
             threading.Thread(target=server.stdout.read, daemon=True).start()
             yield server
@@ -115,7 +117,7 @@ def test_a_round_trip_steps_every_copy_and_another_labels_many_batches(server, n
 
 
 @pytest.mark.parametrize("algo", ["a3c", "ga3c"])
-def test_each_worker_dials_for_itself(server, algo):
+def test_each_worker_connects_for_itself(server, algo):
     assert rl.train(at(server, "CartPole-v1"), algo, 600, workers=2, eval_episodes=1).metrics[-1]["updates"]
 
 
@@ -168,7 +170,7 @@ def test_garbage_and_clients_that_stall_die_or_vanish_harm_no_other(server):
     place, random = ("127.0.0.1", server.port), np.random.default_rng(0)
     with mt.RemoteEnv(at(server, POINT), timeout=20) as bystander, contextlib.ExitStack() as stack:
         bystander.reset(seed=0)
-        for _ in range(150):  # more than may wait at the door
+        for _ in range(150):  # more handshakes than the server keeps
             stack.enter_context(socket.create_connection(place)).sendall(b"GET / HT")
         for garbage in (
             random.bytes(50_000),
@@ -183,9 +185,11 @@ def test_garbage_and_clients_that_stall_die_or_vanish_harm_no_other(server):
                 with pytest.raises(ConnectionClosed):
                     rude.send(message)
                     rude.recv(20)
-        stalled, vanished = mt.RemoteEnv(at(server, POINT)), mt.RemoteEnv(at(server, POINT))
-        stalled._connection._channel.link.sendall(b"\x82\xfe\x10")  # the start of a frame
-        vanished._connection._channel.link.close()
+        endpoint = Endpoint(at(server, POINT), token=None, ca_file=None)
+        stalled = endpoint.connect(timeout=20)
+        stalled.socket.sendall(b"\x82\xfe\x10")  # the start of a frame
+        vanished = endpoint.connect(timeout=20)
+        vanished.socket.close()
         with (
             pytest.raises(ConnectionError, match="call reset"),
             pytest.warns(UserWarning, match="lost ws://"),
@@ -287,8 +291,9 @@ def test_a_server_that_stays_away_costs_no_step_and_may_move(server, workers):
 @pytest.mark.filterwarnings("ignore:lost ", "ignore:collecting the steps")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_ctrl_c_does_not_wait_for_a_server_that_is_away(workers, monkeypatch):
-    trainer, redial = os.getpid(), Connection._redial
-    monkeypatch.setattr(Connection, "_redial", lambda *a: os.kill(trainer, signal.SIGINT) or redial(*a))
+    trainer = os.getpid()
+    reconnect = Connection.reconnect
+    monkeypatch.setattr(Connection, "reconnect", lambda *a: os.kill(trainer, signal.SIGINT) or reconnect(*a))
 
     def stop(row):
         if row["step"] == 110:

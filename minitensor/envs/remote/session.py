@@ -16,35 +16,53 @@ from minitensor.envs.remote.channel import Channel
 from minitensor.envs.tripwire import reads_arguments
 from minitensor.processes.plain_data import kept
 
+_DEFAULT_RENDER_FPS = 30
+# The methods of _Session that a client may call.
+_REQUESTS = ("reset", "step", "render", "reset_copies", "step_copies", "goals")
+
 
 def description(env: make.Env) -> dict[str, Any]:
-    """What must be the same when a client comes back. A `compute_terminated` that is constant is left out."""
-    reward, terminated = (make.method(env, name) for name in ("compute_reward", "compute_terminated"))
-    functions = ["compute_reward"] * bool(reward)
-    functions += ["compute_terminated"] * bool(terminated and reads_arguments(terminated))
-    spaces = [wire.described(space) for space in make.spaces(env)]
+    """What must be the same when a client reconnects."""
+    goal_functions = []
+    if make.method(env, "compute_reward"):
+        goal_functions.append("compute_reward")
+    compute_terminated = make.method(env, "compute_terminated")
+    if compute_terminated and reads_arguments(compute_terminated):  # a constant is not worth a round trip
+        goal_functions.append("compute_terminated")
     return {
         "id": make.id_of(env),
-        "spaces": spaces,
+        "spaces": [wire.described(space) for space in make.spaces(env)],
         "time_limit": make.time_limit(env),
-        "goal_functions": functions,
+        "goal_functions": goal_functions,
     }
+
+
+def _render_fps(env: make.Env, arguments: Mapping[str, Any]) -> Any:
+    """Frames a second, or False if the environment draws none."""
+    if arguments.get("render_mode", env.render_mode) != "rgb_array":
+        return False
+    return env.metadata.get("render_fps") or _DEFAULT_RENDER_FPS
 
 
 def _outcome(step: Transition) -> list[Any]:
     return [step.next_observation, step.reward, step.terminated, step.truncated, step.info]
 
 
-class _Requests:
-    """Its public methods are all that a client can call."""
+class _Session:
+    """A client's environment, and the copies of it that the client asks for. `stack` closes the copies."""
 
     def __init__(self, origin: Origin, most_copies: int, stack: contextlib.ExitStack) -> None:
-        self._origin, self._most_copies, self._stack = origin, most_copies, stack
+        self._origin = origin
+        self._most_copies = most_copies
+        self._stack = stack
         self._env: Any = origin.env
         self._copies: Copies | None = None
 
     def reset(self, seed: int | None, options: Any) -> list[Any]:
-        observation, info = self._env.reset(seed=seed, **{"options": options} if options is not None else {})
+        if options is None:  # some environments' reset() has no such argument
+            observation, info = self._env.reset(seed=seed)
+        else:
+            observation, info = self._env.reset(seed=seed, options=options)
         return [observation, kept(info)]
 
     def step(self, action: Any) -> list[Any]:
@@ -53,13 +71,14 @@ class _Requests:
     def render(self) -> Any:
         return self._env.render()
 
-    def reset_copies(self, count: int, seeds: list[list[int]]) -> list[Any]:
+    def reset_copies(self, count: int, seeds: list[tuple[int, int]]) -> list[Any]:
+        """`seeds` has an (index, seed) pair for each copy to reset."""
         if whole_number("count", count) > self._most_copies:
             raise ValueError(f"{count} copies are more than its --max-copies, {self._most_copies}")
         if self._copies is None:
             self._copies = self._stack.enter_context(self._origin.copies(count))
-        self._copies.reset({at: seed for at, seed in seeds})  # noqa: C416 - a pair of another length is refused
-        return [self._copies.observations[at] for at, _ in seeds]
+        self._copies.reset(dict(seeds))
+        return [self._copies.observations[index] for index, _ in seeds]
 
     def step_copies(self, actions: list[Any]) -> list[Any]:
         if self._copies is None or len(actions) != len(self._copies.observations):
@@ -67,41 +86,44 @@ class _Requests:
         return [_outcome(step) for step in self._copies.step(actions) if step]
 
     def goals(self, name: str, calls: list[list[Any]]) -> list[Any]:
-        if name not in ("compute_reward", "compute_terminated"):
+        if name not in wire.GOAL_FUNCTIONS:
             raise ValueError(f"{name!r} is not a goal function")
         function = make.method(self._env, name)
         return [function(*arguments) for arguments in calls]
 
 
-_NAMES = [name for name in vars(_Requests) if not name.startswith("_")]
+def _error_answer(error: Exception) -> bytes:
+    return wire.packed([type(error).__name__, str(error)])
 
 
-def _answer_each(channel: Channel, requests: _Requests) -> None:
-    while True:
-        request = wire.unpacked(channel.receive())
-        if not (
-            isinstance(request, list) and request and isinstance(request[0], str) and request[0] in _NAMES
-        ):
-            raise ValueError(f"a request must be a list that begins with one of {', '.join(_NAMES)}")
-        try:
-            answer = wire.packed([None, getattr(requests, request[0])(*request[1:])])
-        except Exception as error:
-            answer = wire.packed([type(error).__name__, str(error)])
-        channel.send(answer)
+def _answer(session: _Session, message: bytes) -> bytes:
+    """The environment's errors go to the client. A malformed message ends the session."""
+    match wire.unpacked(message):
+        case list([str(name), *arguments]) if name in _REQUESTS:
+            try:
+                result = getattr(session, name)(*arguments)
+                return wire.packed([None, result])
+            except Exception as error:
+                return _error_answer(error)
+    raise ValueError(f"a request must be a list that begins with one of {', '.join(_REQUESTS)}")
 
 
-def attend(
+def serve_client(
     channel: Channel, name: str, arguments: Mapping[str, Any], most_copies: int, most_bytes: int
 ) -> None:
-    """Until the client leaves or falls silent (an OSError), or sends nonsense (a ValueError)."""
+    """Answers until the client leaves or falls silent (an OSError), or sends nonsense (a ValueError)."""
     with contextlib.ExitStack() as stack:
         try:
             env = stack.enter_context(make.opened_single(name, arguments))
-            draws = arguments.get("render_mode", env.render_mode) == "rgb_array"
-            rate = draws and (env.metadata.get("render_fps") or 30)
-            hello = {"env": description(env), "render": rate, "max_message": most_bytes}
+            hello = {
+                "env": description(env),
+                "render": _render_fps(env, arguments),
+                "max_message": most_bytes,
+            }
         except Exception as error:
-            channel.send(wire.packed([type(error).__name__, str(error)]))
+            channel.send(_error_answer(error))
             raise
         channel.send(wire.packed([None, hello]))
-        _answer_each(channel, _Requests(Origin(name, arguments, env), most_copies, stack))
+        session = _Session(Origin(name, arguments, env), most_copies, stack)
+        while True:
+            channel.send(_answer(session, channel.receive()))
