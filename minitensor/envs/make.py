@@ -112,7 +112,8 @@ def _remote(address: str, **arguments: Any) -> AnyEnv:
     from minitensor.envs.remote.client import RemoteEnv
 
     for name in arguments.keys() - {"timeout", "reconnect_seconds", "render_mode"}:
-        where = "MINITENSOR_TOKEN, so that it is not saved" if name == "token" else "`minitensor serve --set`"
+        variables = {"token": "MINITENSOR_TOKEN, so that it is not saved", "ca_file": "MINITENSOR_CA_FILE"}
+        where = variables.get(name, "`minitensor serve --set`")
         raise ValueError(f"with a server's address, env.{name} goes in {where}")
     return RemoteEnv(address, **arguments)
 

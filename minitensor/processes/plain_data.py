@@ -1,4 +1,8 @@
-"""What is kept of an `info`, and that to JSON and back with its types. Other objects inside become None."""
+"""Plain values, such as those of an `info`, to JSON and back with their types.
+
+A value that JSON lacks is written as {tag: content}, and an arbitrary object as null. Checkpoints hold these
+bytes, so the format cannot change.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +17,11 @@ import numpy as np
 from minitensor.backends.dtypes import Array
 
 LARGEST_VALUE = 1024  # elements; a camera image in `info` is not kept a million times
-_CONTAINERS = {"tuple": tuple, "set": set, "dict": dict}
 _PLAIN = (int, float, np.generic, np.ndarray, str, list, tuple, dict, set, type(None))
 
 
 def kept(info: Mapping[str, Any]) -> dict[str, Any]:
-    """Without large arrays, and arbitrary objects, which may be handles on the whole simulator."""
+    """The `info` without large arrays, and without arbitrary objects, which may hold the whole simulator."""
     return {
         key: value
         for key, value in info.items()
@@ -29,32 +32,42 @@ def kept(info: Mapping[str, Any]) -> dict[str, Any]:
 def _tagged(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fiubU":
         dtype = "U" if value.dtype.kind == "U" else value.dtype.name
-        return {"array" if isinstance(value, np.ndarray) else "scalar": [value.tolist(), dtype]}
+        tag = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {tag: [value.tolist(), dtype]}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return {"namedtuple": [list(value._fields), [_tagged(item) for item in value]]}
     if isinstance(value, list):
         return [_tagged(item) for item in value]
-    for tag, kind in _CONTAINERS.items():
-        if isinstance(value, kind):
-            return {tag: [_tagged(item) for item in (value.items() if isinstance(value, dict) else value)]}
+    if isinstance(value, tuple):
+        return {"tuple": [_tagged(item) for item in value]}
+    if isinstance(value, set):
+        return {"set": [_tagged(item) for item in value]}
+    if isinstance(value, dict):  # as pairs, since JSON's keys can only be text
+        return {"dict": [_tagged(pair) for pair in value.items()]}
     return value if isinstance(value, str | int | float) else None
 
 
 @functools.cache
-def _record(*fields: str) -> Any:
+def _namedtuple_class(*fields: str) -> Any:
     return collections.namedtuple("Record", fields, rename=True)
 
 
 def _untagged(tagged: dict[str, Any]) -> Any:
     ((tag, content),) = tagged.items()
-    if tag in _CONTAINERS:
-        return _CONTAINERS[tag](content)
+    if tag == "tuple":
+        return tuple(content)
+    if tag == "set":
+        return set(content)
+    if tag == "dict":
+        return dict(content)
     if tag == "namedtuple":
-        return _record(*content[0])(*content[1])
+        fields, items = content
+        return _namedtuple_class(*fields)(*items)
     values, dtype = content
     if dtype != "U" and np.dtype(dtype).kind not in "fiub":
         raise ValueError(f"an info cannot hold the dtype {dtype!r}")
-    return np.array(values, dtype) if tag == "array" else np.array(values, dtype)[()]
+    array = np.array(values, dtype)
+    return array if tag == "array" else array[()]
 
 
 def to_bytes(value: Any) -> Array:

@@ -108,6 +108,8 @@ def test_a_bad_file_of_trusted_certificates_is_named(server, files):
         mt.RemoteEnv(server.address, ca_file=files / "own.key")
     with pytest.raises(ValueError, match="ca_file needs a wss:// address"):
         mt.RemoteEnv(server.place, ca_file=files / "own.crt")
+    with pytest.raises(ValueError, match=r"env\.ca_file goes in MINITENSOR_CA_FILE"):
+        rl.train(server.address, **{"env.ca_file": "own.crt"})
 
 
 def test_the_wrong_scheme_is_told_the_right_one(server):
