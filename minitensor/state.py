@@ -21,7 +21,7 @@ StateDict = dict[str, Array]
 PathLike = str | os.PathLike[str]
 Entry = TypeVar("Entry")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # runs/migrations.py says what each version changed
 DRAFT_SUFFIX = ".tmp"
 _METADATA_KEY = "minitensor"
 
@@ -95,9 +95,9 @@ def _checksum(arrays: Mapping[str, Array], header: Mapping[str, Any]) -> int:
 
 
 def check_format(path: PathLike, version: object) -> None:
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise ValueError(
-            f"{path} has format version {version}, and this minitensor reads version {FORMAT_VERSION}. "
+            f"{path} has format version {version}, and this minitensor reads versions 1 to {FORMAT_VERSION}. "
             "Upgrade minitensor to open it"
         )
 
@@ -128,19 +128,37 @@ def write_file(path: PathLike, state: Mapping[str, Any], header: Mapping[str, An
     write_atomically(path, write)
 
 
-def read_file(path: PathLike) -> tuple[StateDict, dict[str, Any]]:
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Any]:
     from safetensors import SafetensorError, safe_open
 
     open(path, "rb").close()  # for the system's own message on a missing or unreadable file
     try:
         with safe_open(os.fspath(path), "np") as file:
-            header = dict(json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}")))
-            names = dict.fromkeys([*header.get("order", ()), *file.keys()])
-            state = {name: file.get_tensor(name) for name in names}
-    except (SafetensorError, ValueError, TypeError) as error:
+            yield file
+    except (SafetensorError, ValueError, TypeError, RecursionError) as error:
         raise ValueError(
             f"{path} is damaged, or is not a safetensors file that NumPy can read: {error}"
         ) from None
+
+
+def _header_of(file: Any) -> dict[str, Any]:
+    return dict(json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}")))
+
+
+def read_header(path: PathLike) -> dict[str, Any]:
+    """Quick, since it neither reads the arrays nor verifies the checksum."""
+    with _opened(path) as file:
+        header = _header_of(file)
+    check_format(path, header.get("format", FORMAT_VERSION))
+    return header
+
+
+def read_file(path: PathLike) -> tuple[StateDict, dict[str, Any]]:
+    with _opened(path) as file:
+        header = _header_of(file)
+        names = dict.fromkeys([*header.get("order", ()), *file.keys()])
+        state = {name: file.get_tensor(name) for name in names}
     check_format(path, header.get("format", FORMAT_VERSION))  # other programs' files have no version
     if "crc32" in header and header.pop("crc32") != _checksum(state, header):
         raise ValueError(f"{path} is damaged: its checksum does not match its contents")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor import state
+from minitensor.runs import migrations
 from minitensor.runs.folder import CHECKPOINT_FILE, SETTINGS_FILE
 from minitensor.runs.metrics import COUNTS, Metrics
 
@@ -49,6 +50,7 @@ def read(folder: Path) -> Checkpoint | None:
         return None if math.isnan(value) else int(value) if name in COUNTS else value
 
     try:
+        arrays, header = migrations.checkpoint(arrays, header, folder)
         names, table = header["checkpoint"]["metrics"], arrays.pop("metrics")
         rows = (
             [{n: cell(n, v) for n, v in zip(names, row, strict=True)} for row in table.tolist()]

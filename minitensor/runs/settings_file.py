@@ -11,6 +11,7 @@ import tomli_w
 
 from minitensor import state
 from minitensor.config.settings import parse_toml
+from minitensor.runs import migrations
 from minitensor.runs.folder import SETTINGS_FILE
 
 
@@ -46,7 +47,9 @@ def read_config(path: state.PathLike) -> dict[str, Any]:
         raise ValueError(f"{path} is not text in UTF-8: save it in that encoding ({error})") from None
     except ValueError as error:
         raise ValueError(f'{path} is not valid TOML: {error}. Lines look like: her = "future"') from None
-    state.check_format(path, settings.pop("format", state.FORMAT_VERSION))
+    version = settings.pop("format", state.FORMAT_VERSION)
+    state.check_format(path, version)
+    settings = migrations.settings(settings, version)
     if isinstance(settings.get("env_none"), list) and isinstance(settings.setdefault("env", {}), dict):
         settings["env"] |= dict.fromkeys(map(str, settings.pop("env_none")))
     return settings

@@ -51,7 +51,7 @@ def test_defaults_then_the_preset_then_the_file_then_the_flags(cli, encoding, ne
         (b'steps = "many"', "steps must be a whole number"),
         (b'env = "Pendulum-v1"', "goes in env_id"),
         (b"algo = 3", "algo must be text"),
-        (b"format = 2", "format version 2"),
+        (b"format = 99", "format version 99"),
         (b"# \xe9", "not text in UTF-8"),
     ],
 )
@@ -142,7 +142,7 @@ def test_metrics_being_written_damaged_or_newer(tmp_path):
     for text, message in (
         ("", "damaged"),
         ("step,seconds,format\n1,x,1\n", "damaged"),
-        ("step,seconds,format\n1,1,2\n", "version 2"),
+        ("step,seconds,format\n1,1,99\n", "version 99"),
     ):
         path.write_text(text)
         with pytest.raises(ValueError, match=rf"metrics\.csv.*{message}"):

@@ -72,7 +72,7 @@ def test_the_folder_and_the_counts():
     assert [seed for seed in env.seeds if seed < FIRST_TRAINING_SEED] == [0, 1, 0, 1]
     saved = read_settings(run.folder)
     assert (saved["hidden"], saved["gamma"], saved["env_id"]) == ([8], 0.98, "")
-    assert (run.folder / "settings.toml").read_text().startswith("format = 1\n")
+    assert (run.folder / "settings.toml").read_text().startswith("format = 2\n")
     last = run.metrics[-1]
     spent = [last[f"{name}_seconds"] for name in ("simulation", "inference", "learning", "waiting")]
     assert min(spent) > 0

@@ -1,0 +1,83 @@
+"""Bringing the files of earlier releases up to today's format. Formats change only through this module.
+
+To change a format, raise `state.FORMAT_VERSION` once for the release, and add a step to the function for that
+kind of file. Each step goes from one version to the next, in memory. The rest of the package then sees only
+today's format.
+
+| Version | Change |
+| --- | --- |
+| 1 | the first release |
+| 2 | a checkpoint describes its spaces, and the spec of an environment that was given ready-made |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from minitensor import state
+from minitensor.runs.folder import POLICY_FILE
+
+Header = dict[str, Any]
+
+# A run that was saved before a setting existed takes that setting's default. If the default is not how such
+# runs behaved, give the value that is here.
+VALUES_BEFORE_THEY_EXISTED: dict[str, Any] = {}
+
+_SETTINGS_OF_FORMAT_1 = """
+    act_on_cpu acting_polyak action_penalty activation actor_every actor_lr batch_size batches_per_draw
+    buffer_size cg_steps checkpoint_every clip_range clip_targets cloning_weight critic_embedding critic_lr
+    damping decay_steps demo_fraction distributional double dueling entropy_bonus envs epochs eval_episodes
+    eval_every exploration_steps gae_lambda gamma her her_fraction hidden huber initial_std input_clip
+    layer_norm log_epsilon log_every lr max_grad_norm max_kl min_std n_step noise noisy normalize_advantages
+    normalize_inputs policy_lag polyak predictors prioritized priority_alpha priority_beta q_filter
+    quantiles queue_size random_actions random_steps relative_goal rho_clip rollout scale_rewards seed
+    slices steps target_entropy target_every target_noise target_noise_clip temperature temperature_lr
+    tensorboard trace_clip trainers tune_every unroll update_every updates_per_step weight_noise
+    worker_timeout
+"""
+
+
+def checkpoint(arrays: state.StateDict, header: Header, folder: Path) -> tuple[state.StateDict, Header]:
+    """The arrays and header of the checkpoint in `folder`, in today's format."""
+    version = header["format"]
+    run = dict(header["checkpoint"])
+    run["settings"] = settings(run["settings"], version)
+    if version < 2:
+        run["spaces"] = _spaces_of_policy(folder / POLICY_FILE)
+        run["spec"] = None
+    return arrays, header | {"checkpoint": run}
+
+
+def _spaces_of_policy(path: Path) -> dict[str, Any] | None:
+    """None if the policy is missing or damaged, since a run can resume without it."""
+    try:
+        description = state.read_header(path)["policy"]
+        return {"observations": description["observations"], "actions": description["actions"]}
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def policy(arrays: state.StateDict, header: Header) -> tuple[state.StateDict, Header]:
+    """The arrays and header of a policy file, in today's format."""
+    return arrays, header
+
+
+def settings(saved: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """Saved settings under today's names and meanings. None has changed since format 1."""
+    return dict(saved)
+
+
+def lacking_settings(saved: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """For each of today's settings that is newer than a saved run, the value that keeps its behaviour."""
+    return {
+        name: VALUES_BEFORE_THEY_EXISTED.get(name, default)
+        for name, default in defaults.items()
+        if name not in saved
+    }
+
+
+def was_in_first_release(setting: str) -> bool:
+    """If a settings.toml lacks such a setting, someone deleted it, and it is left to the preset."""
+    return setting in _SETTINGS_OF_FORMAT_1.split()
