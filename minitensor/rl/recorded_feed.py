@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import time
-from typing import Any
 
 import numpy as np
 
@@ -13,30 +12,10 @@ from minitensor.backends import selection
 from minitensor.capture import Captured
 from minitensor.envs.outcome import Tally
 from minitensor.envs.steps import NOT_SAID, Steps
-from minitensor.functions import arange, concat, empty, maximum, ones, zeros
+from minitensor.functions import empty, maximum, ones, zeros
 from minitensor.rl.agents.agent import Agent
-from minitensor.spaces.observations import Observations
 from minitensor.tasks import TensorCopies
 from minitensor.tensor import Tensor
-
-
-def _encoded(layout: Observations, observation: Any, count: int) -> Tensor:
-    """`layout.encode` in Tensor code: (count, width)."""
-    parts = []
-    for leaf in layout.leaves:
-        part = leaf.part_of(observation)
-        if not isinstance(part, Tensor) or part.shape != (count, *leaf.shape):
-            given = f"has shape {part.shape}" if isinstance(part, Tensor) else f"is a {type(part).__name__}"
-            raise ValueError(
-                f"{leaf.name} {given}, but {count} copies of its space need {(count, *leaf.shape)}"
-            )
-        flat = part.reshape(count, -1)
-        for at, (choices, first) in enumerate(zip(leaf.categories, leaf.starts, strict=True)):
-            one_hot = (flat[:, at, None] == arange(first, first + choices)).astype("float32")
-            parts.append(one_hot / one_hot.sum(axis=1, keepdims=True))  # a NaN if it is none of them
-        parts += [] if leaf.categories else [flat]
-    joined = parts[0] if len(parts) == 1 else concat(parts, axis=1)
-    return joined if joined.dtype == np.float32 else joined.astype("float32")
 
 
 class RecordedFeed:
@@ -59,12 +38,12 @@ class RecordedFeed:
 
     def _take_tick(self, randomness: float) -> None:
         columns, copies, count = self._columns, self._copies, self._copies.count
-        states = _encoded(columns.observations, copies.observe(), count)
+        states = columns.observations.encode_tensor(copies.observe(), count)
         rows = empty((count, columns.width))
         rows[:, columns.state] = states
         rows[:, columns.action] = chosen = self._agent._act(states, True, randomness)
         following, reward, terminated, truncated, success = copies.step(columns.actions.decode_tensor(chosen))
-        rows[:, columns.next_state] = _encoded(columns.observations, following, count)
+        rows[:, columns.next_state] = columns.observations.encode_tensor(following, count)
         scalars = reward, terminated, truncated, NOT_SAID if success is None else success, self._begins
         for column, values in enumerate((*scalars, np.arange(count, dtype=np.float32)), start=columns.reward):
             rows[:, column] = values

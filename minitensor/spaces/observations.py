@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from minitensor.backends.dtypes import Array
+from minitensor.functions import arange, concat
+from minitensor.tensor import Tensor
 
 GOAL_KEYS = ("desired_goal", "achieved_goal")
 
@@ -176,6 +178,26 @@ class Observations:
             return self._joined(arrays, (len(observations),))
         except (TypeError, ValueError):  # say what is wrong with one of them, and not with their stack
             return np.array([self.encode_one(one) for one in observations])
+
+    def encode_tensor(self, observation: Any, count: int) -> Tensor:
+        """`encode` in Tensor code, for a batch of `count` observations: (count, width)."""
+        parts = []
+        for leaf in self.leaves:
+            part = leaf.part_of(observation)
+            shape = (count, *leaf.shape)
+            if not isinstance(part, Tensor) or part.shape != shape:
+                given = (
+                    f"has shape {part.shape}" if isinstance(part, Tensor) else f"is a {type(part).__name__}"
+                )
+                raise ValueError(f"{leaf.name} {given}, but {count} copies of its space need {shape}")
+            flat = part.reshape(count, -1)
+            for at, (choices, first) in enumerate(zip(leaf.categories, leaf.starts, strict=True)):
+                one_hot = (flat[:, at, None] == arange(first, first + choices)).astype("float32")
+                parts.append(one_hot / one_hot.sum(axis=1, keepdims=True))  # a NaN if it is none of them
+            if not leaf.categories:
+                parts.append(flat)
+        joined = parts[0] if len(parts) == 1 else concat(parts, axis=1)
+        return joined if joined.dtype == np.float32 else joined.astype("float32")
 
     def _joined(self, arrays: Sequence[Array], batch: tuple[int, ...]) -> Array:
         vector = np.empty((*batch, self.width), np.float32)
