@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from minitensor.policy.export import c_header, onnx_model
-    from minitensor.policy.export.blueprint import blueprint_of, identifier, with_int8_weights
+    from minitensor.policy.export.standalone import identifier, weight_bytes, with_int8_weights
     from minitensor.policy.policy import check_fits
     from minitensor.runs.policy_file import load_policy
     from minitensor.runs.progress import scores
@@ -37,12 +37,11 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.suppress(OSError, ValueError):  # it is only for a comment
         env_name = str(arguments.environment_of(args)[0])
     render = (onnx_model if args.format == "onnx" else c_header).render
-    blueprints = {kind: blueprint_of(policy, kind == "int8") for kind in ("float32", "int8")[: 1 + args.int8]}
-    contents = {
-        kind: render(plan, identifier(out.stem, "policy"), env_name) for kind, plan in blueprints.items()
-    }
+    kinds = ["float32", "int8"] if args.int8 else ["float32"]
+    name = identifier(out.stem, "policy")
+    contents = {kind: render(policy, name, env_name, int8=kind == "int8") for kind in kinds}
 
-    results = dict.fromkeys(blueprints, "")
+    results = dict.fromkeys(kinds, "")
     if args.int8 and args.episodes:
         from minitensor.envs import evaluation, make, outcome
 
@@ -52,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
                 played = evaluation.evaluate(env, actor, *arguments.seeds_of(args))
                 results[kind] = f"  {scores(*outcome.averages(played))} over {len(played)} episodes"
     state.write_atomically(out, lambda draft: draft.write_bytes(contents["int8" if args.int8 else "float32"]))
-    for kind, plan in blueprints.items():
-        sizes = f"weights {plan.weight_bytes():,} bytes  file {len(contents[kind]):,} bytes"
+    for kind in kinds:
+        weights = weight_bytes(policy, int8=kind == "int8")
+        sizes = f"weights {weights:,} bytes  file {len(contents[kind]):,} bytes"
         print(f"{kind}: {sizes}{results[kind]}")
     print(f"wrote {out}")

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from minitensor import state
 from minitensor.backends import selection
+from minitensor.backends.dtypes import FLOAT32
 from minitensor.capture import Captured
-from minitensor.functions import tanh
-from minitensor.nn.layer import Layer
-from minitensor.policy import architecture
-from minitensor.spaces.actions import Actions, actions_of
-from minitensor.spaces.normalizer import NetworkInput
+from minitensor.policy import batching, trace_format
+from minitensor.policy.trace import Trace, record
+from minitensor.spaces.actions import Actions, actions_described, actions_of
 from minitensor.spaces.observations import Observations
 from minitensor.tensor import Tensor
 
@@ -20,58 +19,78 @@ from minitensor.tensor import Tensor
 class Policy:
     """Call it with an observation as the environment gives it, or with a batch of them.
 
-    The actor gives len(readout) groups of outputs, which are summed with those weights: (1, 0) takes a
-    Gaussian's mean and leaves its spread, and equal ones average quantiles.
+    It holds the ops that lead from an encoded observation to an encoded action, and no layers. They run
+    in NumPy, or with `compile` on the current backend.
     """
 
     def __init__(
-        self,
-        inputs: NetworkInput,
-        actor: Layer,
-        actions: Actions,
-        readout: Sequence[float] = (1.0,),
-        adds_tanh: bool = False,
-        compile: bool = False,
+        self, observations: Observations, actions: Actions, trace: Trace, compile: bool = False
     ) -> None:
-        self._inputs, self._actor, self._actions = inputs, actor, actions
-        self._readout, self._adds_tanh = [float(weight) for weight in readout], bool(adds_tanh)
-        self._backend = inputs.goal.shift._view.buffer.backend
-        self._forward = Captured(self._encoded_actions) if compile else self._encoded_actions
+        shapes = [view.shape for view in trace.inputs], [view.shape for view in trace.outputs]
+        expected = [(1, observations.width)], [(1, actions.width)]
+        if shapes != expected or trace.inputs[0].dtype != FLOAT32:
+            raise ValueError(
+                f"a policy for these spaces maps float32 {expected[0]} to {expected[1]}, "
+                f"not {shapes[0]} to {shapes[1]}"
+            )
+        self.observations = observations
+        self.actions = actions
+        self.trace = trace
+        self._compile = compile
+        self._backend = selection.current() if compile else selection.named("numpy")
+        self._placed_trace = trace.on(self._backend) if compile else trace
+        self._replay = Captured(self._encoded_actions, self._backend)
+
+    @classmethod
+    def traced(
+        cls, observations: Observations, actions: Actions, function: Callable[[Tensor], Tensor]
+    ) -> Policy:
+        """What `function` computes now: (batch, observations.width) to (batch, actions.width).
+
+        The function is recorded on the current backend, and never run. The tensors that it reads are copied.
+        """
+        row = (observations.width,), FLOAT32
+        trace = record(lambda vectors: [function(vectors).reshape(1, actions.width)], row)
+        return cls(observations, actions, trace)
 
     def _encoded_actions(self, vectors: Tensor) -> Tensor:
-        output = self._actor.predict(self._inputs(vectors))
-        if len(self._readout) > 1:
-            groups = output.reshape(len(output), len(self._readout), self._actions.outputs)
-            output = (groups * [[weight] for weight in self._readout]).sum(axis=1)
-        return self._actions.best(tanh(output) if self._adds_tanh else output)
+        return batching.run(self._placed_trace, vectors)[0]
 
     def __call__(self, observation: Any) -> Any:
-        vectors = self._inputs.observations.encode(observation)
-        with selection.using(self._backend):
-            unit = self._forward(Tensor(vectors.reshape(-1, vectors.shape[-1]))).numpy()
-        return self._actions.decode(unit.reshape(*vectors.shape[:-1], self._actions.width))
+        vectors = self.observations.encode(observation)
+        rows: Any = vectors.reshape(-1, self.observations.width)
+        if self._compile or len(rows) == 1:
+            encoded = self._replay(rows).numpy()
+        else:  # a recording for each size of batch would hold on to its memory, and gain little
+            with selection.using(self._backend):
+                encoded = self._encoded_actions(Tensor(rows)).numpy()
+        return self.actions.decode(encoded.reshape(*vectors.shape[:-1], self.actions.width))
 
-    def _tensors(self) -> dict[str, Tensor]:
-        actor = state.prefixed("actor", self._actor._tensors())
-        return actor | state.prefixed("input", self._inputs.tensors())
+    def describe(self) -> tuple[dict[str, Any], state.StateDict]:
+        """The policy as JSON, and its constants by name."""
+        trace, constants = trace_format.describe(self.trace)
+        spaces = {"observations": self.observations.describe(), "actions": self.actions.describe()}
+        return spaces | {"trace": trace}, constants
+
+    @classmethod
+    def from_description(
+        cls, description: Mapping[str, Any], constants: state.StateDict, compile: bool = False
+    ) -> Policy:
+        """Undoes `describe`, and raises if any op is unsound."""
+        observations = Observations.from_description(description["observations"])
+        actions = actions_described(description["actions"])
+        return cls(observations, actions, trace_format.described(description["trace"], constants), compile)
 
     def save(self, path: state.PathLike) -> None:
         """Write one safetensors file that `load_policy` reads."""
-        description = {
-            "observations": self._inputs.observations.describe(),
-            "actions": self._actions.describe(),
-            "input": self._inputs.describe(),
-            "actor": architecture.describe(self._actor),
-            "readout": self._readout,
-            "adds_tanh": self._adds_tanh,
-        }
-        state.write_file(path, state.snapshot(self._tensors()), {"policy": description})
+        description, constants = self.describe()
+        state.write_file(path, constants, {"policy": description})
 
 
 def check_fits(policy: Policy, observation_space: Any, action_space: Any) -> None:
     for ours, theirs in (
-        (policy._inputs.observations.summary(), Observations.of(observation_space).summary()),
-        (policy._actions.summary(), actions_of(action_space).summary()),
+        (policy.observations.summary(), Observations.of(observation_space).summary()),
+        (policy.actions.summary(), actions_of(action_space).summary()),
     ):
         if ours != theirs:
             raise ValueError(f"the policy was trained with {ours}, but this environment has {theirs}")

@@ -7,7 +7,7 @@ today's format.
 | Version | Change |
 | --- | --- |
 | 1 | the first release |
-| 2 | a checkpoint describes its spaces, and the spec of an environment that was given ready-made |
+| 2 | a policy holds ops, not layers; a checkpoint describes its spaces, and a ready-made environment's spec |
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from minitensor import state
+from minitensor.nn.layer import Layer
+from minitensor.runs import policy_format_1
 from minitensor.runs.folder import POLICY_FILE
 
 Header = dict[str, Any]
@@ -59,9 +61,12 @@ def _spaces_of_policy(path: Path) -> dict[str, Any] | None:
         return None
 
 
-def policy(arrays: state.StateDict, header: Header) -> tuple[state.StateDict, Header]:
-    """The arrays and header of a policy file, in today's format."""
-    return arrays, header
+def policy(arrays: state.StateDict, header: Header, actor: Layer | None) -> tuple[state.StateDict, Header]:
+    """The arrays and header of a policy file, in today's format. Format 1 needs `actor` for custom layers."""
+    description = header["policy"]
+    if header["format"] < 2:
+        description, arrays = policy_format_1.rebuilt(arrays, description, actor).describe()
+    return arrays, header | {"policy": description}
 
 
 def settings(saved: Mapping[str, Any], version: int) -> dict[str, Any]:

@@ -40,10 +40,6 @@ class BoxActions:
     def describe(self) -> dict[str, Any]:
         return {"kind": "box", "low": self.low.tolist(), "high": self.high.tolist(), "dtype": self.dtype.name}
 
-    def bounds(self) -> tuple[Array, Array, Array, Array]:
-        """The lowest and highest actions, their centre, and the reach from it to either."""
-        return self.low, self.high, self._centre, self._reach
-
     def summary(self) -> str:
         return f"actions from {self.low.tolist()} to {self.high.tolist()}"
 
@@ -59,8 +55,14 @@ class BoxActions:
         return [batch[at, ...] for at in range(len(batch))]
 
     def decode_tensor(self, vectors: Tensor) -> Tensor:
-        action = vectors.reshape(len(vectors), *self.shape).clip(-1, 1) * self._reach + self._centre
-        return action if self.dtype.kind == "f" else floor(action + 0.5).astype("int64")
+        """`decode` in Tensor code."""
+        action = vectors.reshape(len(vectors), *self.shape) * self._reach + self._centre
+        action = action.clip(self.low, self.high)
+        if self.dtype.kind == "f":
+            return action
+        rounded = floor(action + 0.5)
+        is_tie = rounded - action == 0.5
+        return (rounded - is_tie * (rounded % 2)).astype("int64")  # a tie goes to the even number
 
     def encode(self, action: Any) -> Array:
         array = np.asarray(action, np.float64)

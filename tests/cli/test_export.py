@@ -12,7 +12,7 @@ import pytest
 from gymnasium import spaces
 
 import minitensor as mt
-from minitensor.policy.export.blueprint import with_int8_weights
+from minitensor.policy.export.standalone import with_int8_weights
 from minitensor.runs.settings_file import write_settings
 from tests.conftest import needs
 
@@ -82,7 +82,7 @@ def export(cli, policy, int8, *flags):
 @pytest.mark.parametrize("int8", [False, True])
 def test_onnx(cli, case, int8):
     policy, observations = export(cli, case[0], int8, "--format", "onnx"), case[1]
-    session, leaves = onnxruntime.InferenceSession("policy.onnx"), policy._inputs.observations.leaves
+    session, leaves = onnxruntime.InferenceSession("policy.onnx"), policy.observations.leaves
     feed = {
         port.name: np.array(
             [leaf.find(seen) for seen in observations], np.int64 if leaf.categories else np.float32
@@ -112,9 +112,9 @@ def test_c(cli, case, int8):
     library = ctypes.CDLL(str(Path("use.so").resolve()))
     places = [int(at) for at in re.findall(r"#define \w+_AT_\w+ (\d+)", Path("arm.h").read_text())]
     for seen in observations:
-        parts = [leaf.find(seen).ravel() for leaf in policy._inputs.observations.leaves]
+        parts = [leaf.find(seen).ravel() for leaf in policy.observations.leaves]
         assert places == np.cumsum([0, *map(len, parts)])[:-1].tolist()
-        x, y = np.concatenate(parts).astype(np.float32), np.zeros(policy._actions.width, np.float32)
+        x, y = np.concatenate(parts).astype(np.float32), np.zeros(policy.actions.width, np.float32)
         assert library.act(x.ctypes, y.ctypes) == 0
         np.testing.assert_allclose(y, policy(seen).ravel(), atol=3e-5)
     x[-1], y[:] = np.nan, 7

@@ -49,7 +49,7 @@ def test_loading_needs_no_environment_and_no_compiler(tmp_path):
     assert python("-c", code, tmp_path / "p").stdout == "(2,)\n"
 
 
-def test_a_custom_actor_is_supplied_again(tmp_path):
+def test_a_custom_actor_needs_no_class(tmp_path):
     class Halved(mt.Linear):
         def forward(self, x):
             return super().forward(x) / 2
@@ -59,12 +59,9 @@ def test_a_custom_actor_is_supplied_again(tmp_path):
 
     agent, observation = trained(actor=Halved)
     agent.policy().save(tmp_path / "p")
-    with pytest.raises(ValueError, match=r"custom layer Halved.*actor=network"):
-        mt.load_policy(tmp_path / "p")
-    with pytest.raises(ValueError, match="does not fit the given actor"):
-        mt.load_policy(tmp_path / "p", actor=Halved(5, 2))
-    policy = mt.load_policy(tmp_path / "p", actor=Halved(6, 2))
-    np.testing.assert_allclose(policy(observation), agent.act(observation, explore=False), atol=1e-4)
+    for options in ({}, {"actor": Halved(6, 2)}):
+        policy = mt.load_policy(tmp_path / "p", **options)
+        np.testing.assert_allclose(policy(observation), agent.act(observation, explore=False), atol=1e-4)
 
 
 def test_files_that_are_not_policies(tmp_path):

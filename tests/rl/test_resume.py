@@ -273,11 +273,11 @@ def test_a_bad_checkpoint_is_named_and_left_alone(damage, message):
 
 
 def test_a_policy_that_claims_a_huge_network_allocates_nothing():
-    path = rl.train(Point, **BRIEF | {"steps": 30}).folder / "policy.safetensors"
-    arrays, header = state.read_file(path)
+    path = "policy.safetensors"
+    arrays, header = state.read_file(ROOT / "tests" / "fixtures" / "format-1" / path)
     header["policy"]["actor"]["layers"][0]["out_features"] = 10**12
-    state.write_file(path, arrays, {"policy": header["policy"]})
-    with pytest.raises(ValueError, match=r"policy\.safetensors is damaged.*describes 7,000,000,000,0"):
+    state.write_file(path, arrays, {"format": 1, "policy": header["policy"]})
+    with pytest.raises(ValueError, match=r"policy\.safetensors is damaged.*describes \d+,000,000,000,"):
         mt.load_policy(path)
 
 

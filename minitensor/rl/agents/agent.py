@@ -21,7 +21,7 @@ from minitensor.capture import Captured
 from minitensor.config.settings import Settings, check_names, setting
 from minitensor.datasets.demonstrations import read_steps
 from minitensor.envs.steps import NOT_SAID, Columns, Steps, StepWriter
-from minitensor.functions import zeros
+from minitensor.functions import tanh, zeros
 from minitensor.nn.layer import Layer
 from minitensor.nn.sequential import MLP
 from minitensor.optim.adam import Adam
@@ -152,8 +152,17 @@ class Agent(ABC):
         """A copy of the deterministic policy as it is now, to call or to `save`."""
 
     def _policy_of(self, actor: Layer, readout: Sequence[float] = (1.0,), adds_tanh: bool = False) -> Policy:
-        inputs, actor = copied_to(selection.named("numpy"), (self._inputs, actor))
-        return Policy(inputs, actor, self._actions, readout, adds_tanh)
+        """The actor gives len(readout) groups of outputs, which are summed with those weights."""
+
+        def encoded_actions(vectors: Tensor) -> Tensor:
+            output = actor.predict(self._inputs(vectors))
+            if len(readout) > 1:
+                groups = output.reshape(len(output), len(readout), self._actions.outputs)
+                output = (groups * [[float(weight)] for weight in readout]).sum(axis=1)
+            return self._actions.best(tanh(output) if adds_tanh else output)
+
+        with self._own_context():
+            return Policy.traced(self._observations, self._actions, encoded_actions)
 
     # Acting
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from minitensor.backends import recording, selection
 from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
 from minitensor.config.settings import defaults, setting
 from minitensor.envs.steps import Steps
-from minitensor.functions import concat, full, where
+from minitensor.functions import concat, full, where, zeros
 from minitensor.nn.activations import Tanh
 from minitensor.nn.layer import Layer
 from minitensor.nn.sequential import MLP, Sequential
-from minitensor.policy.architecture import ends_in_tanh
 from minitensor.policy.policy import Policy
 from minitensor.random import randn
 from minitensor.rl.agents.agent import Network
@@ -43,6 +43,14 @@ class DDPGSettings(ActorCriticSettings):
         1.0, "weight of the actor's squared distance from their actions", "[0, inf)"
     )
     q_filter: bool = setting(True, "clone an action only where the critic values it above the actor's")
+
+
+def ends_in_tanh(layer: Layer, inputs: int) -> bool:
+    """Read off a recording of it, so that a custom layer's tanh counts too."""
+    with recording.record(selection.current()) as recorded:
+        output = layer.predict(zeros((1, inputs)))._view.buffer
+    writers = [op.function for op in recorded.ops if op.outputs[0].buffer is output]
+    return writers[-1:] == ["tanh"]
 
 
 class DDPG(OffPolicyAgent):
