@@ -10,27 +10,39 @@ from pathlib import Path
 
 MOST_THREADS = 64
 place_on_machine: int | None = None  # among a job's ranks, which take the machine's GPUs in turn
-_GROUPS, _CGROUP_ROOT, _MEMINFO = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"), Path("/proc/meminfo")
+
+_GROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_MEMINFO = Path("/proc/meminfo")
+_STATM = Path("/proc/self/statm")
 
 
 def _limits(controller: str, v1_files: tuple[str, ...], v2_file: str) -> Iterator[list[int]]:
-    """The numbers in those files, for this process's control group and for each one above it."""
-    for line in _GROUPS.read_text().splitlines() if _GROUPS.exists() else ():
+    """The numbers in those files, for this process's control group and for each one above it.
+
+    Slurm and systemd set their limits on an inner group. loky and joblib read only the outermost one.
+    """
+    if not _GROUPS.exists():
+        return
+    for line in _GROUPS.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and controller not in controllers.split(","):
             continue
+        names = v1_files if controllers else [v2_file]
         # In a container the path may be the host's, with the container's own group at the root.
         for group in (Path(path), *Path(path).parents):
             folder = _CGROUP_ROOT.joinpath(controllers, *group.parts[1:])
             with suppress(OSError, ValueError):  # no such group, or "max"
-                texts = [(folder / name).read_text() for name in (v1_files if controllers else [v2_file])]
-                yield [int(word) for word in " ".join(texts).split()]
+                text = " ".join((folder / name).read_text() for name in names)
+                yield [int(word) for word in text.split()]
 
 
 def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = _limits("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cpu.max")
-    return max(min([cores, *(quota // period for quota, period in quotas if quota > 0)]), 1)
+    for quota, period in _limits("cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cpu.max"):
+        if quota > 0:
+            cores = min(cores, quota // period)
+    return max(cores, 1)
 
 
 def available_memory() -> float:
@@ -39,4 +51,19 @@ def available_memory() -> float:
     with suppress(AttributeError, OSError, ValueError, IndexError):
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         free = 1024 * int(_MEMINFO.read_text().partition("MemAvailable:")[2].split()[0])
-    return min([free, *(limit for (limit,) in _limits("memory", ("memory.limit_in_bytes",), "memory.max"))])
+    for (limit,) in _limits("memory", ("memory.limit_in_bytes",), "memory.max"):
+        free = min(free, limit)
+    return free
+
+
+def available_address_space() -> float:
+    """The bytes that this process may still map under RLIMIT_AS, which `ulimit -v` sets."""
+    if not _STATM.exists():
+        return math.inf
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return math.inf
+    mapped_pages = int(_STATM.read_text().split()[0])
+    return max(limit - mapped_pages * resource.getpagesize(), 0)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from minitensor.checks import whole_number
-from minitensor.config.settings import parse_value
+from minitensor.config.parsing import parse_setting, parse_value
 
 
 def _assignment(text: str) -> str:
@@ -24,7 +24,11 @@ def add_set(parser: argparse.ArgumentParser, meaning: str) -> None:
 
 
 def assignments(args: argparse.Namespace) -> dict[str, Any]:
-    values = {key.strip(): parse_value(value) for key, _, value in (text.partition("=") for text in args.set)}
+    values = {}
+    for text in args.set:
+        key, _, value = text.partition("=")
+        key = key.strip()
+        values[key] = parse_value(value) if key.startswith("env.") else parse_setting(value)
     if "env" in values:
         raise ValueError("--set passes arguments to the environment one at a time, as env.KEY=VALUE")
     return values

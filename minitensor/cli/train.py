@@ -6,14 +6,14 @@ import argparse
 import shlex
 
 from minitensor.cli import arguments, seeds
-from minitensor.config.settings import parse_value
+from minitensor.config.parsing import parse_setting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_configuration(parser)
-    parser.add_argument("--steps", type=parse_value, metavar="N", help="environment steps")
+    parser.add_argument("--steps", type=parse_setting, metavar="N", help="environment steps")
     one_or_many = parser.add_mutually_exclusive_group()
-    one_or_many.add_argument("--seed", type=parse_value, metavar="S", help="default: 0")
+    one_or_many.add_argument("--seed", type=parse_setting, metavar="S", help="default: 0")
     one_or_many.add_argument(
         "--seeds",
         type=seeds.parse,

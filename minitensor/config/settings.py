@@ -1,20 +1,16 @@
-"""Typed, range-checked groups of settings, and their text forms."""
+"""Typed, range-checked groups of settings."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 import numbers
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from minitensor.checks import real_number, unknown, whole_number
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from minitensor.checks import real_number, unknown
+from minitensor.config.hints import unknown_setting
+from minitensor.config.parsing import whole_setting
 
 Value = TypeVar("Value")
 Self = TypeVar("Self", bound="Settings")
@@ -40,23 +36,36 @@ def defaults(**values: Any) -> Callable[[type[Self]], type[Self]]:
     return apply
 
 
-def whole_setting(name: str, value: Any, least: int) -> int:
-    return whole_number(name, int(value) if isinstance(value, float) and value.is_integer() else value, least)
+def _whole_numbers(name: str, value: Any, least: int) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = value.strip("[]()").split(",")
+    elif isinstance(value, numbers.Number):
+        value = [value]
+    if not isinstance(value, Iterable):
+        raise TypeError(f"{name} must be a list of whole numbers, such as [64, 64]; got {value!r}")
+    return tuple(whole_setting(name, item, least) for item in value)
+
+
+def _word(name: str, value: Any, words: Sequence[str]) -> str:
+    for word in words:
+        if isinstance(value, str) and value.strip().lower() == word.lower():
+            return word
+    raise unknown(f"value for {name}:", value, words)
 
 
 def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
-    name, kind, allowed = field.name, type(field.default), field.metadata["allowed"]
+    """The value in the type of the field's default, if it is one that the field allows."""
+    name = field.name
+    kind = type(field.default)
+    allowed = field.metadata["allowed"]
     if kind is float:
         return real_number(name, value, allowed)
     if kind is int:
         return whole_setting(name, value, allowed)
     if kind is tuple:
-        items = [value] if isinstance(value, numbers.Number) else value
-        if isinstance(items, str) or not isinstance(items, Iterable):
-            raise TypeError(f"{name} must be a list of whole numbers, such as [64, 64]; got {value!r}")
-        return tuple(whole_setting(name, item, allowed) for item in items)
-    if kind is str and value not in allowed:
-        raise unknown(f"value for {name}:", value, allowed)
+        return _whole_numbers(name, value, allowed)
+    if kind is str:
+        return _word(name, value, allowed)
     if kind is bool and not isinstance(value, bool):
         raise TypeError(f"{name} must be true or false, got {value!r}")
     return value
@@ -64,6 +73,8 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """A group of settings. Each is checked, and converted to its type, when the group is made."""
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             object.__setattr__(self, field.name, _checked(field, getattr(self, field.name)))
@@ -73,15 +84,14 @@ class Settings:
         return [field.name for field in dataclasses.fields(cls)]
 
     @classmethod
-    def check_each(cls, values: Mapping[str, Any]) -> None:
-        """Those of `values` that belong to this group, one by one."""
-        for field in dataclasses.fields(cls):
-            if field.name in values:
-                _checked(field, values[field.name])
+    def check_each(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `values` that belong to this group, each checked and in its own type."""
+        fields = [field for field in dataclasses.fields(cls) if field.name in values]
+        return {field.name: _checked(field, values[field.name]) for field in fields}
 
     @classmethod
     def among(cls: type[Self], values: Mapping[str, Any]) -> Self:
-        """From those of `values` that belong to this group."""
+        """The group, made from those of `values` that belong to it."""
         return cls(**{name: values[name] for name in cls.names() if name in values})
 
 
@@ -89,26 +99,4 @@ def check_names(values: Iterable[str], *groups: type[Settings]) -> None:
     known = [name for group in groups for name in group.names()]
     for name in values:
         if name not in known:
-            raise unknown("setting", name, known)
-
-
-def parse_toml(text: str) -> dict[str, Any]:
-    parsed: dict[str, Any] = tomllib.loads(text)
-    return parsed
-
-
-def parse_value(text: str) -> Any:
-    """A value from the command line: TOML, with or without a list's brackets, or else a word."""
-    text = text.strip()
-    words = {"true": True, "false": False, "none": None}
-    if text.lower() in words:
-        return words[text.lower()]
-    for form in (text, f"[{text.strip('()')}]") if "," in text else (text,):
-        try:
-            return parse_toml(f"value = {form}")["value"]
-        except ValueError:
-            continue
-    try:
-        return float(text)  # forms such as .5 and 1. are not TOML
-    except ValueError:
-        return text
+            raise unknown_setting(name, known)

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 from minitensor import state
 from minitensor.backends import selection
 from minitensor.checks import unknown
+from minitensor.config.hints import equivalent_of, unknown_setting
+from minitensor.config.parsing import whole_setting
 from minitensor.config.presets import algo_of_preset, load_preset
-from minitensor.config.settings import Settings, whole_setting
+from minitensor.config.settings import Settings
 from minitensor.datasets.demonstrations import folder_of
 from minitensor.envs import make
 from minitensor.rl.agents.agent import Agent
@@ -87,6 +89,9 @@ def _check(values: dict[str, Any], agent: type[Agent] | None, reason: str = "") 
         values["her"] = "future" if values["her"] else "off"
     for name in values.keys() & {"threads", "threads_per_block", "workers"}:
         values[name] = whole_setting(name, values[name], 0 if name == "workers" else 1)
+    for name in values.keys() & {"backend", "executor", "preset"}:
+        if isinstance(values[name], str):
+            values[name] = values[name].lower()
     if values.get("backend", "cpu") not in selection.NAMES:
         raise unknown("backend", values["backend"], selection.NAMES)
     agents = [agent] if agent else list(ALGORITHMS.values())
@@ -96,11 +101,12 @@ def _check(values: dict[str, Any], agent: type[Agent] | None, reason: str = "") 
             continue
         owners = [algo for algo, other in ALGORITHMS.items() if name in names_of(other)]
         if not (agent and owners):
-            raise unknown("setting", name, known)
+            raise unknown_setting(name, known)
         which = agent.__name__.lower() + f", which was chosen for {reason}," * bool(reason)
-        raise ValueError(f"{which} has no setting {name!r}. It is for algo={', '.join(owners)}")
+        hint = equivalent_of(name, known)
+        raise ValueError(f"{which} has no setting {name!r}.{hint} It is for algo={', '.join(owners)}")
     for group in dict.fromkeys(group for one in agents for group in groups_of(one)):
-        group.check_each(values)
+        values.update(group.check_each(values))
 
 
 class Configuration:

@@ -6,12 +6,13 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from minitensor import state
 from minitensor.backends import selection
+from minitensor.config.memory import check_memory
 from minitensor.datasets.demonstrations import recorded_on
 from minitensor.envs import make
 from minitensor.envs.origin import Origin
@@ -39,6 +40,7 @@ from minitensor.rl.schedule import (
 from minitensor.rl.supervisor import Callback
 from minitensor.runs import folder as run_folder
 from minitensor.runs.metrics import Metrics
+from minitensor.spaces.actions import actions_of
 from minitensor.spaces.observations import Observations
 
 
@@ -87,6 +89,23 @@ def make_agent(
     replay = make_replay(env, spaces, ReplaySettings.among(values), loop)
     agent = build(*spaces, replay, seed=loop.seed, **networks, **own)
     return agent, ReplaySchedule(agent, PaceSettings.among(values))
+
+
+def _check_memory(staff: staffing.Staff, origin: Origin, ranks: Ranks, has_own_networks: bool) -> None:
+    settings: dict[str, Any] = {"workers": staff.workers}
+    for group in staff.plan.groups():
+        settings |= asdict(group)
+    if has_own_networks:
+        del settings["hidden"]
+    observation_space, action_space = make.spaces(origin.env)
+    check_memory(
+        settings,
+        Observations.of(observation_space).width,
+        actions_of(action_space).width,
+        ranks=ranks.size,
+        on_host=selection.current().is_host,
+        python_envs=origin.can_copy and not make.tensor_env(origin.env),
+    )
 
 
 def _show_demonstrations(agent: Agent, dataset: str, env_name: str) -> None:
@@ -164,6 +183,7 @@ def train(
         origin, single = Origin(source, given.arguments, opened), stack.enter_context(make.one_copy(opened))
         plan = given.plan(opened, single)
         staff = staffing.staff(plan, origin, ranks, workers)
+        _check_memory(staff, origin, ranks, has_own_networks=bool(networks))
         with building_for(Shard(Ranks() if staff.crew else ranks, staff.plan.values["envs"])):
             agent, schedule = make_agent(staff.plan, single, make.spaces(opened), **networks)
         _show_demonstrations(agent, given.demos, plan.env_name)

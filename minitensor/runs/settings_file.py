@@ -10,9 +10,11 @@ from typing import Any
 import tomli_w
 
 from minitensor import state
-from minitensor.config.settings import parse_toml
+from minitensor.config.parsing import parse_settings
 from minitensor.runs import migrations
 from minitensor.runs.folder import SETTINGS_FILE
+
+_MAX_BYTES = 4 * 2**20
 
 
 def as_toml(settings: Mapping[str, Any]) -> str:
@@ -39,10 +41,13 @@ def write_settings(folder: Path, settings: Mapping[str, Any]) -> None:
 def read_config(path: state.PathLike) -> dict[str, Any]:
     """Any settings file, as Windows editors and shells save it too. A run's folder stands for its own."""
     path = Path(path, SETTINGS_FILE) if Path(path).is_dir() else Path(path)
-    content = path.read_bytes()
+    with path.open("rb") as file:
+        content = file.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise ValueError(f"{path} is too large for a settings file: the limit is {_MAX_BYTES // 2**20} MiB")
     try:
         text = content.decode("utf-16" if content[:2] in (codecs.BOM_LE, codecs.BOM_BE) else "utf-8-sig")
-        settings = parse_toml("\n".join(text.replace("\r\n", "\n").split("\r")))
+        settings = parse_settings("\n".join(text.replace("\r\n", "\n").split("\r")))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not text in UTF-8: save it in that encoding ({error})") from None
     except ValueError as error:

@@ -1,6 +1,6 @@
 import pytest
 
-from minitensor.config.settings import parse_value
+from minitensor.config.parsing import parse_value
 from minitensor.rl import DDPG
 
 

@@ -300,6 +300,11 @@ def test_every_earlier_format_version_has_a_fixture():
 def test_a_buffer_that_cannot_fit_is_refused_at_the_start(monkeypatch):
     monkeypatch.setattr(ring, "available_memory", lambda: 2**30)
     with pytest.raises(MemoryError, match=r"100,000,000 transitions needs 14\.9 GiB, and 1\.0 GiB is free"):
+        rl.HindsightReplay(
+            Point().observation_space, Point().action_space, Point().compute_reward, capacity=10**8
+        )
+    monkeypatch.setattr("minitensor.backends.limits.available_memory", lambda: 2**30)
+    with pytest.raises(MemoryError, match="buffer_size=100,000,000 is too large"):
         rl.train(Point, out="run", steps=10**8, buffer_size=10**8)
     assert not Path("run").exists()
 

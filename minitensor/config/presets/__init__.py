@@ -15,14 +15,13 @@ from importlib import resources
 from typing import Any
 
 from minitensor.checks import unknown
-from minitensor.config.settings import parse_toml
+from minitensor.config.parsing import parse_toml
 
 
 @functools.cache
 def _read(name: str) -> dict[str, Any]:
-    files = {
-        file.name[:-5]: file for file in resources.files(__name__).iterdir() if file.name.endswith(".toml")
-    }
+    paths = resources.files(__name__).iterdir()
+    files = {path.name.removesuffix(".toml"): path for path in paths if path.name.endswith(".toml")}
     if name not in files:
         raise unknown("preset", name, sorted(files))
     return parse_toml(files[name].read_text(encoding="utf-8"))
@@ -34,9 +33,11 @@ def algo_of_preset(name: str) -> str | None:
 
 def load_preset(name: str, env_id: str, agents: Sequence[str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for pattern, tables in _read(name).items():
-        matches = pattern != "algo" and any(fnmatchcase(env_id, one) for one in pattern.split())
-        for agent in agents if matches else ():
+    for patterns, tables in _read(name).items():
+        if patterns == "algo" or not any(fnmatchcase(env_id, pattern) for pattern in patterns.split()):
+            continue
+        for agent in agents:
             for names, table in tables.items():
-                settings |= table if agent in names.split() else {}
+                if agent in names.split():
+                    settings |= table
     return settings
