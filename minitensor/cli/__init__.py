@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import re
 import sys
@@ -60,7 +61,25 @@ def _format_warning(message: object, *_: object, **__: object) -> str:
     return f"minitensor: warning: {plain}\n"
 
 
+def _prepare_streams() -> None:
+    """Output to a closed stream is dropped, and a character that the encoding lacks is escaped."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # this also keeps a run's files off the stream's descriptor
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _flush_or_drop_output() -> None:
+    """Output that cannot be written is dropped, or Python would complain of it again at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    _prepare_streams()
     argv = sys.argv[1:] if argv is None else argv
     if argv and not argv[0].startswith("-") and argv[0] not in _COMMANDS:
         print(f"minitensor: error: {unknown('command', argv[0], _COMMANDS)}", file=sys.stderr)
@@ -70,17 +89,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.formatwarning = _format_warning
     try:
         _COMMANDS[args.command].run(args)
+        sys.stdout.flush()  # so that a full disk is reported like any other error
     except KeyboardInterrupt:
         from minitensor.processes.launcher import launched
 
-        print("minitensor: interrupted\n" * (not launched()[0]), end="", file=sys.stderr)
+        rank, _ = launched()
+        if rank == 0:
+            print("minitensor: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # as with `| head`; Python would complain again when it flushes at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as with `| head`
         return 141
     except Exception as error:
         if args.traceback:
             raise
         print(f"minitensor: error: {_describe(error)}", file=sys.stderr)
         return 1
+    finally:
+        _flush_or_drop_output()
     return 0

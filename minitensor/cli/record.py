@@ -6,10 +6,13 @@ import argparse
 import importlib
 import json
 import shlex
+import time
 from pathlib import Path
 from typing import Any
 
 from minitensor.cli import arguments
+
+_SECONDS_FOR_RANK_ZERO = 10.0  # to start, and to make its folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +37,27 @@ def _script(name: str) -> Any:
     return policy() if isinstance(policy, type) else policy
 
 
+def _is_left_to_rank_zero(out: Path) -> bool:
+    """Under a launcher, ranks that name the same folder leave it to rank 0. The others record their own.
+
+    Rank 0 makes its folder before anything else, so a folder that does not appear is not rank 0's.
+    """
+    from minitensor.processes.launcher import launched
+
+    rank, ranks = launched()
+    if rank == 0:
+        if ranks > 1:
+            out.mkdir(parents=True, exist_ok=True)
+        return False
+    deadline = time.monotonic() + _SECONDS_FOR_RANK_ZERO
+    while not out.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    if not out.exists():
+        return False
+    print(f"rank {rank} records nothing: {out} exists, and is left to rank 0")
+    return True
+
+
 def run(args: argparse.Namespace) -> None:
     from minitensor.datasets.recorder import record
     from minitensor.envs import make, outcome
@@ -41,12 +65,17 @@ def run(args: argparse.Namespace) -> None:
     from minitensor.runs.progress import scores
 
     count, seed = arguments.seeds_of(args)
+    if _is_left_to_rank_zero(Path(args.out)):
+        return
     if ":" in args.run and not Path(args.run).exists():
         if not args.env:
             raise ValueError("a scripted policy needs --env")
-        policy, name, env_arguments = _script(args.run), args.env, arguments.env_arguments(args)
+        policy = _script(args.run)
+        name = args.env
+        env_arguments = arguments.env_arguments(args)
     else:
-        policy, (name, env_arguments) = load_policy(args.run), arguments.environment_of(args)
+        policy = load_policy(args.run)
+        name, env_arguments = arguments.environment_of(args)
     with make.opened_single(name, env_arguments) as env:
         played = record(env, policy, args.out, count, seed)
     steps = sum(episode.length for episode in played)

@@ -19,13 +19,30 @@ from minitensor.runs.folder import new_folder
 
 _MOST_SEEDS = 10_000
 
+# What each seed's process runs. With -m, the current folder would come ahead of installed packages.
+_PROGRAM = """
+import sys
+sys.path[:] = filter(None, sys.path)
+from minitensor.processes.signals import end_with_parent
+end_with_parent({parent})
+from minitensor.cli import main
+sys.exit(main())
+"""
+
 
 def parse(text: str) -> list[int]:
-    spans = [re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part) for part in text.split(",")]
-    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
-    if not all(0 < seeds.stop - seeds.start <= _MOST_SEEDS for seeds in ranges):
-        raise argparse.ArgumentTypeError(f"expected seeds such as 0-4 or 1,5,9; got {text!r}")
-    return list(dict.fromkeys(seed for seeds in ranges for seed in seeds))
+    mistake = argparse.ArgumentTypeError(f"expected seeds such as 0-4 or 1,5,9; got {text!r}")
+    seeds: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
+        if match is None:
+            raise mistake
+        first = int(match[1])
+        last = int(match[2] or first)
+        if not first <= last < first + _MOST_SEEDS:
+            raise mistake
+        seeds += range(first, last + 1)
+    return list(dict.fromkeys(seeds))
 
 
 def _folder_for(args: argparse.Namespace) -> Path:
@@ -40,19 +57,20 @@ def _folder_for(args: argparse.Namespace) -> Path:
 
 
 def _command(args: argparse.Namespace) -> list[str]:
-    # As the `minitensor` script does it: -m would put the current folder ahead of installed packages.
-    start = (
-        "import sys; sys.path[:] = filter(None, sys.path); from minitensor.cli import main; sys.exit(main())"
-    )
-    command = [sys.executable, "-c", start, "train"]
-    command += [args.env] * bool(args.env) + [f"--set={text}" for text in args.set]
+    """The command that every seed shares."""
+    command = [sys.executable, "-c", _PROGRAM.format(parent=os.getpid()), "train"]
+    if args.env:
+        command.append(args.env)
+    command += [f"--set={text}" for text in args.set]
     for name in ("algo", "preset", "config", "demos", "steps", "backend"):
-        command += [f"--{name}={getattr(args, name)}"] * (getattr(args, name) is not None)
+        if getattr(args, name) is not None:
+            command.append(f"--{name}={getattr(args, name)}")
     return command + [f"--{name}" for name in ("tensorboard", "traceback") if getattr(args, name)]
 
 
 def train_each(args: argparse.Namespace) -> None:
-    folder, command = _folder_for(args), _command(args)
+    folder = _folder_for(args)
+    command = _command(args)
     at_once = min(len(args.seeds), available_cores())
     threads = str(available_cores() // at_once)
     limits = dict.fromkeys(("MINITENSOR_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), threads)
@@ -69,9 +87,9 @@ def train_each(args: argparse.Namespace) -> None:
             [*command, f"--seed={seed}", f"--out={folder / f'seed-{seed}'}"],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            text=True,
+            encoding="utf-8",
             errors="replace",
-            env={**limits, **os.environ},
+            env={**limits, **os.environ, "PYTHONIOENCODING": "utf-8"},
             start_new_session=True,  # or a terminal's Ctrl-C would reach it twice
         ) as process:
             running.append(process)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import io
 import json
+import sys
 from typing import Any
 
 from minitensor.cli import arguments
@@ -17,7 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _allowed(allowed: Any) -> str:
     if isinstance(allowed, int):
         return f"; at least {allowed}"
-    return f"; in {allowed}" if isinstance(allowed, str) else f": {', '.join(allowed)}" if allowed else ""
+    if isinstance(allowed, str):
+        return f"; in {allowed}"
+    if allowed:
+        return f": {', '.join(allowed)}"
+    return ""
 
 
 def _line(name: str, value: Any, meaning: str) -> str:
@@ -47,4 +53,6 @@ def run(args: argparse.Namespace) -> None:
         for field in dataclasses.fields(group):
             meaning = field.metadata["meaning"] + _allowed(field.metadata["allowed"])
             lines.append(_line(field.name, getattr(group, field.name), meaning))
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # TOML is UTF-8, whatever the locale
     print(*lines, "", as_toml({"env": given.arguments}), sep="\n", end="")

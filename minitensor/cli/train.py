@@ -39,7 +39,10 @@ def run(args: argparse.Namespace) -> None:
         seeds.train_each(args)
         return
     settings = {"progress": True, **arguments.settings_in(args)}
-    settings |= {name: value for name in ("out", "config") if (value := getattr(args, name)) is not None}
+    if args.out is not None:
+        settings["out"] = args.out
+    if args.config is not None:
+        settings["config"] = args.config
     finished = train(args.env, **settings)
     if rank:
         return

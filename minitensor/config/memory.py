@@ -6,7 +6,7 @@ The estimate is a lower bound. It counts only arrays that the run is sure to hol
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -113,8 +113,8 @@ def _network_needs(settings: Mapping[str, Any], observation_width: int, action_w
     copies = 4  # a weight, its gradient, and Adam's two moments
     yield Need("the networks", networks * weights * copies * _FLOAT_BYTES, ("hidden",))
 
-    widest = max(hidden, default=action_width)
-    yield Need("acting", settings["envs"] * widest * _FLOAT_BYTES, ("envs", "hidden"), in_workers=True)
+    acting = settings["envs"] * (_prediction_width(hidden) + action_width)
+    yield Need("acting", acting * _FLOAT_BYTES, ("envs", "hidden"), in_workers=True)
 
     # A backward pass needs every layer's output, for each row of the batch.
     embedding = settings.get("critic_embedding", 0)
@@ -125,6 +125,11 @@ def _network_needs(settings: Mapping[str, Any], observation_width: int, action_w
     if "quantiles" in settings and settings.get("distributional", True):
         pairs = settings["batch_size"] * settings["quantiles"] ** 2
         yield Need("the quantile loss", pairs * _FLOAT_BYTES, ("quantiles", "batch_size"))
+
+
+def _prediction_width(hidden: Sequence[int]) -> int:
+    """The floats that one row takes in a forward pass, which holds a layer's input and output at once."""
+    return max((inputs + outputs for inputs, outputs in pairwise([0, *hidden])), default=0)
 
 
 def _rows_in_update(settings: Mapping[str, Any]) -> int:
@@ -152,8 +157,8 @@ def _rollout_needs(settings: Mapping[str, Any], step_width: int) -> Iterator[Nee
     if "rollout" not in settings:
         return
     rollout = settings["rollout"]
-    widest = max(settings.get("hidden", ()), default=0)  # the critic values all its steps at once
-    yield Need("the rollout", rollout * (step_width + widest) * _FLOAT_BYTES, ("rollout", "envs", "hidden"))
+    width = step_width + _prediction_width(settings.get("hidden", ()))  # the critic values all steps at once
+    yield Need("the rollout", rollout * width * _FLOAT_BYTES, ("rollout", "envs", "hidden"))
     if "epochs" in settings:
         order = settings["epochs"] * rollout * _INDEX_BYTES
         yield Need("the minibatches", order, ("epochs", "rollout", "envs"))

@@ -28,25 +28,33 @@ def _abort_if_the_program_fails() -> None:
     """Between two runs, a rank that ended quietly would leave the others waiting in the second."""
     from mpi4py.run import set_abort_status
 
+    earlier = sys.excepthook
+
     def hook(kind: type[BaseException], *rest: Any) -> None:
         earlier(kind, *rest)
         set_abort_status(int(issubclass(kind, Exception)))
 
-    earlier, sys.excepthook = sys.excepthook, hook
+    sys.excepthook = hook
 
 
 class MpiRanks(Ranks):
     def __init__(self, launched: int) -> None:
         super().__init__()
-        self.mpi = mpi = needs_extra("mpi4py.MPI", "mpi", f"training on {launched} ranks")
-        self.world, self.finished = mpi.COMM_WORLD, False
-        self.rank, self.size = self.world.Get_rank(), self.world.Get_size()
+        try:
+            mpi = needs_extra("mpi4py.MPI", "mpi", f"training on {launched} ranks")
+        except RuntimeError as error:  # mpi4py raises this too, when it finds no MPI library
+            raise RuntimeError(f"{error}. To train alone, set mpi=false") from None
+        self.mpi = mpi
+        self.world = mpi.COMM_WORLD
+        self.rank = self.world.Get_rank()
+        self.size = self.world.Get_size()
+        self.finished = False
         if self.size != launched:
             library = " ".join(mpi.Get_library_version().splitlines()[0].strip("\0").split())
             raise RuntimeError(
                 f"the launcher started {launched} processes, but MPI sees a world of {self.size}: it is not "
                 f"the launcher of the library that mpi4py loaded ({library}). Use that library's mpiexec, or "
-                "srun --mpi=pmi2. For independent runs, set mpi=false"
+                "srun --mpi=pmi2. To train alone, set mpi=false"
             )
         _abort_if_the_program_fails()
         self.world = self.world.Dup()  # the program's own messages cannot get among ours
@@ -54,10 +62,12 @@ class MpiRanks(Ranks):
         self.on_one_machine = machine.Get_size() == self.size
         limits.place_on_machine = machine.Get_rank()
 
-        own = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
-        machine.Allgather(np.array([min(own)]), firsts := np.empty(machine.Get_size(), np.int64))
+        # A neighbour is a rank whose first core is one that this rank may use too.
+        own_cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        first_cores = np.empty(machine.Get_size(), np.int64)
+        machine.Allgather(np.array([min(own_cores)]), first_cores)
         machine.Free()
-        self.neighbours = sum(first in own for first in firsts.tolist())
+        self.neighbours = sum(core in own_cores for core in first_cores.tolist())
         self._is_crowded = self.neighbours > limits.available_cores()
 
     def limited_threads(self) -> contextlib.AbstractContextManager[object]:
@@ -100,7 +110,8 @@ class MpiRanks(Ranks):
                 raise ValueError(f"rank {source} sent an array of {dtype}, which are not numbers")
             return self._move(self.world.Irecv, np.empty(shape, dtype), source)
 
-        table = json.loads(next_array([int(next_array([], "int64"))], "uint8").tobytes())
+        table_length = int(next_array([], "int64"))
+        table = json.loads(next_array([table_length], "uint8").tobytes())
         return {name: next_array(shape, dtype) for name, shape, dtype in table}
 
     def scatter(self, parts: Sequence[StateDict]) -> StateDict:
@@ -117,7 +128,7 @@ class MpiRanks(Ranks):
         return [own, *map(self._receive, range(1, self.size))]
 
     def finish(self) -> None:
-        self.largest(0)
+        self.largest(0)  # a barrier
         self.finished = True
         self.world.Free()
 

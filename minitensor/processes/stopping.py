@@ -18,22 +18,24 @@ def stop_as(number: int) -> BaseException:
 
 @contextlib.contextmanager
 def deferred_signals(
-    notice: str, react: Callable[[int], object] = int, acts: bool = True
+    notice: str, react: Callable[[int], object] | None = None, acts: bool = True
 ) -> Iterator[list[int]]:
-    """Gives the list of signals so far, and if it `acts`, ends by acting on the first.
+    """Yields the list of signals received so far. If it `acts`, it ends by raising for the first one.
 
     A second Ctrl-C does not wait. A signal that the program already ignores or handles is left alone.
     """
     received: list[int] = []
 
     def handle(number: int) -> None:
-        react(number)
+        if react is not None:
+            react(number)
         if received and number == signal.SIGINT:
             raise KeyboardInterrupt
         received.append(number)
         stop_is_pending[0] = 1
-        with contextlib.suppress(OSError):  # print could be in the middle of a line, and refuse
-            os.write(2, f"minitensor: {notice}\n".encode() if notice else b"")
+        if notice:
+            with contextlib.suppress(OSError):  # print could be in the middle of a line, and refuse
+                os.write(2, f"minitensor: {notice}\n".encode())
 
     defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
     if sys.platform != "win32":
@@ -45,7 +47,8 @@ def deferred_signals(
     try:
         yield received
     finally:
-        stop_is_pending[0] &= not received
+        if received:
+            stop_is_pending[0] = 0
         for number in taken:
             signal.signal(number, defaults[number])  # type: ignore[arg-type]
     if received and acts:

@@ -1,12 +1,14 @@
 """Forked processes that answer requests, and that cannot fail unnoticed or outlive their parent.
 
 A fork inherits any factory or custom layer as it is, so nothing is pickled. Messages are JSON.
+
+Workers are forked directly, because `multiprocessing.Process` refuses to start inside a daemonic process,
+such as a `Pool`'s worker, and never learns of a child's end in a program that ignores SIGCHLD.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import math
 import mmap
@@ -26,14 +28,14 @@ import numpy as np
 
 from minitensor.backends.dtypes import Array
 from minitensor.processes.plain_data import from_bytes, to_bytes
-from minitensor.processes.signals import handle_here
+from minitensor.processes.signals import end_with_parent, handle_here
 
 CAN_FORK = hasattr(os, "fork")
-_GLANCE_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _CLOSING_SECONDS = 3.0  # for a worker to close its environments, before it is killed
-_PR_SET_PDEATHSIG = 1
 
-# From a worker's number and a function that shows it is alive, to a function from a request to its answer.
+# A service is given the worker's number, and a heartbeat to call after each step.
+# It yields the function that answers requests.
 Service = Callable[[int, Callable[[], None]], AbstractContextManager[Callable[[Any], Any]]]
 
 
@@ -44,7 +46,8 @@ class WorkerError(RuntimeError):
 def shared_array(shape: Sequence[int], dtype: Any) -> Array:
     """Shared with the processes forked afterwards. It has no name, so nothing is left to clean up."""
     count = math.prod(shape)
-    return np.frombuffer(mmap.mmap(-1, max(count * np.dtype(dtype).itemsize, 1)), dtype, count).reshape(shape)
+    size = max(count * np.dtype(dtype).itemsize, 1)  # mmap refuses a length of 0
+    return np.frombuffer(mmap.mmap(-1, size), dtype, count).reshape(shape)
 
 
 def _send(pipe: Connection, message: Any) -> None:
@@ -62,30 +65,34 @@ def _flush() -> None:
 
 
 def detach(parent: int) -> None:
-    """Only the parent stops a worker, since it needs the work in progress for its checkpoint."""
+    """Set up a forked child. Only its parent stops it, since a checkpoint needs the work in progress."""
     from threadpoolctl import threadpool_limits
 
     gc.freeze()  # the parent's garbage may own GPU memory, which a child must not touch
     os.setpgid(0, 0)  # a group of its own, for whatever the environment starts
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         handle_here(number, lambda _: None)  # SIG_IGN would pass to the environment's own processes
-    if sys.platform == "linux":  # elsewhere it leaves on finding its pipe closed
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
+    end_with_parent(parent)
     os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
     threadpool_limits(1)
 
 
 class Workers:
+    """`count` processes that each run `service`. One that has no heartbeat for `timeout` seconds has hung."""
+
     def __init__(self, count: int, service: Service, timeout: float) -> None:
-        self._timeout, self._beats = timeout, shared_array([count], np.int64)
+        self._timeout = timeout
         self._pipes: list[Connection] = []
         self._pids: list[int] = []
         self._statuses: dict[int, int] = {}  # of those that have ended
         self._failure: Exception | None = None
-        self._ready, self._checked_at = False, 0.0
-        self._seen, self._silence = self._beats.copy(), np.zeros(count)  # beats, and seconds without one
+        self._ready = False
+        self._checked_at = 0.0
+
+        self._heartbeats = shared_array([count], np.int64)
+        self._last_heartbeats = self._heartbeats.copy()
+        self._silent_seconds = np.zeros(count)
+
         _flush()  # or each child would print it again
         try:
             for number in range(count):
@@ -95,25 +102,26 @@ class Workers:
             raise
 
     def _fork(self, number: int, service: Service) -> None:
-        (ours, theirs), parent = Pipe(), os.getpid()
+        parent = os.getpid()
+        ours, theirs = Pipe()
         self._pipes.append(ours)
         with warnings.catch_warnings():  # about threads; the cpu backend's are made to survive a fork
             warnings.filterwarnings("ignore", r".*fork\(\)")
             pid = os.fork()
-        if not pid:
+        if pid == 0:
             self._serve(number, service, theirs, parent)
         self._pids.append(pid)
         theirs.close()
 
     def _serve(self, number: int, service: Service, pipe: Connection, parent: int) -> NoReturn:
-        def beat() -> None:
-            self._beats[number] += 1
+        def heartbeat() -> None:
+            self._heartbeats[number] += 1
 
         try:
             for inherited in self._pipes:
                 inherited.close()
             detach(parent)
-            with service(number, beat) as answer:
+            with service(number, heartbeat) as answer:
                 _send(pipe, {"answer": "ready"})
                 while True:
                     try:
@@ -132,13 +140,16 @@ class Workers:
             os._exit(0)
 
     def ask(self, request: Any) -> None:
+        """Send the request to every worker, without waiting for the answers."""
         if not self._ready:  # a long request would block for ever on a worker that hangs while it starts
-            self._ready = bool(self.answers())
+            self.answers()
+            self._ready = True
         for pipe in self._pipes:
             with contextlib.suppress(OSError):  # `answers` will say what became of it
                 _send(pipe, request)
 
     def answers(self) -> list[Any]:
+        """Wait for every worker's answer. After one failure, each call raises it again."""
         if self._failure is None:
             try:
                 return self._wait_for_answers()
@@ -148,19 +159,26 @@ class Workers:
 
     def check(self) -> None:
         """Without waiting: raise if a worker that was asked has failed, or has hung."""
-        if time.monotonic() - self._checked_at >= _GLANCE_SECONDS:
+        if time.monotonic() - self._checked_at >= _POLL_SECONDS:
             self._checked_at = time.monotonic()
-            self._look(range(len(self._pipes)), 0)
+            self._poll(range(len(self._pipes)), 0)
 
-    def _look(self, busy: Sequence[int], patience: float) -> dict[int, Any]:
-        """The answers that have come. Silence is counted in glances, so that time suspended is no hang."""
-        ready, answers = wait([self._pipes[number] for number in busy], patience), {}
-        self._silence = np.where(self._beats == self._seen, self._silence + _GLANCE_SECONDS * (not ready), 0)
-        self._seen = self._beats.copy()
+    def _poll(self, busy: Sequence[int], patience: float) -> dict[int, Any]:
+        """The answers that have come, by worker."""
+        ready = wait([self._pipes[number] for number in busy], patience)
+
+        # Silence is counted in polls and not by the clock, so that a suspended run does not seem to hang.
+        heartbeats = self._heartbeats.copy()
+        if not ready:
+            self._silent_seconds += _POLL_SECONDS
+        self._silent_seconds[heartbeats != self._last_heartbeats] = 0
+        self._last_heartbeats = heartbeats
+
+        answers = {}
         for number in busy:
             if self._pipes[number] in ready or self._has_ended(number):
                 answers[number] = self._answer(number)
-            elif self._silence[number] >= self._timeout:
+            elif self._silent_seconds[number] >= self._timeout:
                 raise WorkerError(
                     f"worker {number} has not finished a step in {self._timeout:g} s. If the environment "
                     "is only slow, raise worker_timeout"
@@ -170,19 +188,21 @@ class Workers:
     def _wait_for_answers(self) -> list[Any]:
         answers: dict[int, Any] = {}
         while busy := [number for number in range(len(self._pipes)) if number not in answers]:
-            answers |= self._look(busy, _GLANCE_SECONDS)
-        self._silence[...] = 0
+            answers |= self._poll(busy, _POLL_SECONDS)
+        self._silent_seconds[...] = 0
         return [answers[number] for number in range(len(self._pipes))]
 
     def _answer(self, number: int) -> Any:
         message = None
         with contextlib.suppress(EOFError, OSError):
-            message = _receive(self._pipes[number]) if self._pipes[number].poll() else None
+            if self._pipes[number].poll():
+                message = _receive(self._pipes[number])
         if message is None:
             self._wait_for_end([number])
             code = self._statuses.get(number, 0)
-            how = f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else ""
-            raise WorkerError(f"worker {number} {how or f'exited with status {code}'}")
+            if code < 0:
+                raise WorkerError(f"worker {number} was killed by signal {-code} ({signal.strsignal(-code)})")
+            raise WorkerError(f"worker {number} exited with status {code}")
         if message.get("outage"):
             raise ConnectionError(f"worker {number}: {message['outage']}")
         if "error" in message:
@@ -191,12 +211,13 @@ class Workers:
         return message["answer"]
 
     def _has_ended(self, number: int) -> bool:
-        """One that has ended takes its process group with it, before the group's number can be reused."""
+        """When a worker has ended, its process group is killed at once, before the id can be reused."""
         if number not in self._statuses:
             try:
                 pid, status = os.waitpid(self._pids[number], os.WNOHANG)
             except ChildProcessError:  # the program ignores SIGCHLD, so nobody was told how it ended
-                pid, status = self._pids[number], 0
+                pid = self._pids[number]
+                status = 0
             if pid:
                 self._statuses[number] = os.waitstatus_to_exitcode(status)
                 with contextlib.suppress(OSError):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
+from minitensor.processes.launcher import output_is_relayed
 from minitensor.runs.metrics import ACTIVITIES, Metrics
 
 _SECONDS_BETWEEN_LINES = 1.0
@@ -15,27 +16,38 @@ _ROWS_IN_RATE = 3  # few, so that compiling and the quick random steps soon leav
 
 
 def scores(mean_return: float | None, success: float | None) -> str:
-    parts = [] if success is None else [f"success {success:.0%}"]
-    return "  ".join(parts if mean_return is None else [*parts, f"return {mean_return:.4g}"])
+    parts = []
+    if success is not None:
+        parts.append(f"success {success:.0%}")
+    if mean_return is not None:
+        parts.append(f"return {mean_return:.4g}")
+    return "  ".join(parts)
 
 
 def time_spent(row: Metrics) -> str:
     total = row["seconds"] or 0
     shares = {name: (row[f"{name}_seconds"] or 0) / (total or 1) for name in ACTIVITIES}
     text = ", ".join(f"{name} {share:.0%}" for name, share in shares.items() if share)
-    return f"{total:,.1f} s: {text}" + " (the first two in workers, meanwhile)" * (
-        sum(shares.values()) > 1.001
-    )
+    if sum(shares.values()) > 1.001:
+        text += " (the first two in workers, meanwhile)"
+    return f"{total:,.1f} s: {text}"
+
+
+def _step_and_seconds(row: Metrics) -> tuple[int, float]:
+    return int(row["step"] or 0), row["seconds"] or 0
 
 
 class _Status:
+    """The line that gives the step, the recent rate, the latest scores and the time left."""
+
     def __init__(self, total: int, earlier: Sequence[Metrics]) -> None:
-        self._total, self._scores = total, ""
-        start = (int(earlier[-1]["step"] or 0), earlier[-1]["seconds"] or 0) if earlier else (0, 0.0)
-        self._recent = deque([start], maxlen=_ROWS_IN_RATE)  # (step, seconds)
+        self._total = total
+        self._scores = ""
+        start = _step_and_seconds(earlier[-1]) if earlier else (0, 0.0)
+        self._recent = deque([start], maxlen=_ROWS_IN_RATE)
 
     def line(self, row: Metrics) -> str:
-        step, seconds = int(row["step"] or 0), row["seconds"] or 0
+        step, seconds = _step_and_seconds(row)
         self._scores = scores(row["return"], row["success"]) or self._scores
         earlier_step, earlier_seconds = self._recent[0]
         self._recent.append((step, seconds))
@@ -46,34 +58,45 @@ class _Status:
 
 def _evaluation(row: Metrics) -> str:
     text = scores(row["eval_return"], row["eval_success"])
-    return text and f"evaluation at step {row['step']:,}: {text}"
+    return f"evaluation at step {row['step']:,}: {text}" if text else ""
 
 
 @contextmanager
-def display(total: int, earlier: Sequence[Metrics]) -> Iterator[Callable[[Metrics], None]]:
-    """Gives a function to call with each row of metrics."""
-    status = _Status(total, earlier)
-    if sys.stdout.isatty():
-        from rich.progress import BarColumn, Progress, TextColumn
+def _live_bar(total: int, status: _Status) -> Iterator[Callable[[Metrics], None]]:
+    from rich.progress import BarColumn, Progress, TextColumn
 
-        with Progress(BarColumn(bar_width=12), TextColumn("{task.description}"), refresh_per_second=4) as bar:
-            task = bar.add_task("starting", total=total)
+    with Progress(BarColumn(bar_width=12), TextColumn("{task.description}"), refresh_per_second=4) as bar:
+        task = bar.add_task("starting", total=total)
 
-            def draw(row: Metrics) -> None:
-                bar.update(task, completed=row["step"], description=status.line(row))
-                if text := _evaluation(row):
-                    bar.console.print(text, highlight=False)
+        def draw(row: Metrics) -> None:
+            bar.update(task, completed=row["step"], description=status.line(row))
+            if evaluation := _evaluation(row):
+                bar.console.print(evaluation, highlight=False)
 
-            yield draw
-        return
+        yield draw
 
+
+def _plain_lines(total: int, status: _Status) -> Callable[[Metrics], None]:
     printed_at = -_SECONDS_BETWEEN_LINES
 
     def write(row: Metrics) -> None:
         nonlocal printed_at
-        line, seconds, text = status.line(row), row["seconds"] or 0, _evaluation(row)
-        if text or row["step"] == total or seconds - printed_at >= _SECONDS_BETWEEN_LINES:
+        step, seconds = _step_and_seconds(row)
+        line = status.line(row)
+        evaluation = _evaluation(row)
+        if evaluation or step == total or seconds - printed_at >= _SECONDS_BETWEEN_LINES:
             printed_at = seconds
-            print(f"{line}\n{text}".strip(), flush=True)
+            print(f"{line}\n{evaluation}".strip(), flush=True)
 
-    yield write
+    return write
+
+
+@contextmanager
+def display(total: int, earlier: Sequence[Metrics]) -> Iterator[Callable[[Metrics], None]]:
+    """Yields a function to call with each row of metrics."""
+    status = _Status(total, earlier)
+    if sys.stdout is not None and sys.stdout.isatty() and not output_is_relayed():
+        with _live_bar(total, status) as draw:
+            yield draw
+    else:
+        yield _plain_lines(total, status)

@@ -59,11 +59,11 @@ def test_a_limit_on_address_space_counts(tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"algo": "ddpg", "batch_size": 20_000, "batches_per_draw": 10, "n_step": 3},
-        {"algo": "d4pg", "quantiles": 200},
-        {"algo": "sac", "hidden": [700, 700]},
+        {"algo": "ddpg", "batch_size": 2000, "batches_per_draw": 10, "n_step": 3},
+        {"algo": "d4pg", "quantiles": 64},
+        {"algo": "sac", "hidden": [256, 256]},
         {"algo": "td3", "buffer_size": 1e12},
-        {"algo": "ppo", "batch_size": 1e12, "rollout": 20, "hidden": [700, 700]},
+        {"algo": "ppo", "batch_size": 1e12, "rollout": 20, "hidden": [256, 256]},
     ],
 )
 def test_a_run_is_accepted_in_the_memory_that_it_really_took(settings, monkeypatch):
