@@ -17,10 +17,14 @@ def run(args: argparse.Namespace) -> None:
     from minitensor.rl.env_checks import findings
 
     problems = 0
-    with make.opened_single(args.env, arguments.env_arguments(args)) as env:
-        for finding in findings(env):
+    with make.opened(args.env, arguments.env_arguments(args)) as env, make.one_copy(env) as single:
+        if make.is_vector(single):
+            raise TypeError(f"{args.env} is a batch of environments, and this needs a single one")
+        for finding in findings(single, env):
             print(f"{finding.level}: {finding.text}", flush=True)
-            problems += finding.level == "problem"
+            if finding.level == "problem":
+                problems += 1
     if problems:
-        raise ValueError(f"{args.env} has {problems} problem{'s' * (problems > 1)} to mend")
+        noun = "problem" if problems == 1 else "problems"
+        raise ValueError(f"{args.env} has {problems} {noun} to mend")
     print(f"{args.env} is ready to train on")

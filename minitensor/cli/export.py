@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import warnings
 from pathlib import Path
 
 from minitensor import state
@@ -31,6 +32,10 @@ def run(args: argparse.Namespace) -> None:
     from minitensor.runs.progress import scores
 
     policy, env_name = load_policy(args.run), ""
+    for wrapper, scaled in policy.statistics_wrappers.items():
+        from minitensor.envs.wrappers import statistics_warning
+
+        warnings.warn(statistics_warning(wrapper, scaled), stacklevel=1)
     out = args.out or arguments.folder_of(args) / f"policy{_SUFFIXES[args.format]}"
     if out.suffix in (".safetensors", ".toml", ".csv"):
         raise ValueError(f"{out} is named like one of a run's own files: end it in {_SUFFIXES[args.format]}")

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     write = writer_for(out)
     name, env_arguments = arguments.environment_of(args)
     with make.opened_single(name, env_arguments | {"render_mode": "rgb_array"}) as env:
-        check_fits(policy, env.observation_space, env.action_space)
+        check_fits(policy, *make.spaces(env))
         rate = env.metadata.get("render_fps") or 30
         write(rendering.frames(env, policy, range(seed, seed + count), round(seconds * rate)), rate, width)
     print(f"wrote {out}")

@@ -44,39 +44,68 @@ def _infos(steps: Sequence[Transition]) -> dict[str, Any]:
     return columns
 
 
-def _played(env: make.Env, policy: Callable[[Any], Any], seed: int) -> tuple[Mapping[str, Any], Episode]:
-    codec, layout = actions_of(env.action_space), Observations.of(env.observation_space)
-    limit, steps = max(make.time_limit(env), LONGEST_UNLIMITED_EPISODE), []
+def _check_keys(space: Any) -> None:
+    """Minari names an HDF5 entry after each key of a Dict, and cannot read back every such name."""
+    if isinstance(space, spaces.Tuple):
+        for part in space:
+            _check_keys(part)
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            if not isinstance(key, str) or key in ("", ".") or re.search(r"[/\x00\ud800-\udfff]", key):
+                raise ValueError(
+                    f"a Minari dataset cannot hold the observation's key {key!r}. Rename it: a key must be "
+                    'text with no "/" or NUL in it, and neither empty nor "."'
+                )
+            _check_keys(part)
+
+
+def _play_episode(
+    env: make.Env, policy: Callable[[Any], Any], seed: int
+) -> tuple[Mapping[str, Any], Episode]:
+    """The episode's arrays, under Minari's names, and its outcome."""
+    observation_space, action_space = make.spaces(env)
+    observations = Observations.of(observation_space)
+    actions = actions_of(action_space)
+    limit = max(make.time_limit(env), LONGEST_UNLIMITED_EPISODE)
 
     def act(observation: Any) -> Any:
         """Checked, and clipped to the space, so that what is saved is what the environment did."""
-        layout.encode_one(observation)
-        codec.encode(action := policy(observation))
-        space: Any = env.action_space
-        action = np.clip(action, space.low, space.high) if codec.space == "Box" else action
-        return np.asarray(action, space.dtype)[()]
+        observations.encode_one(observation)
+        action = policy(observation)
+        actions.encode(action)
+        if actions.space == "Box":
+            action = np.clip(action, action_space.low, action_space.high)
+        return np.asarray(action, action_space.dtype)[()]
 
-    getattr(policy, "reset", int)()
-    for step, episode in play(env, act, seed):  # noqa: B007
-        steps.append(step)
-        if len(steps) == limit:
-            steps[-1] = step._replace(truncated=True)
+    if hasattr(policy, "reset"):
+        policy.reset()
+    steps = []
+    for step, episode in play(env, act, seed):
+        if episode.length == limit:
+            steps.append(step._replace(truncated=True))
             break
+        steps.append(step)
     seen = [steps[0].observation, *(step.next_observation for step in steps)]
-    return {
-        "observations": _stacked(env.observation_space, seen),
-        "actions": _stacked(env.action_space, [step.action for step in steps]),
+    arrays = {
+        "observations": _stacked(observation_space, seen),
+        "actions": _stacked(action_space, [step.action for step in steps]),
         "rewards": np.array([step.reward for step in steps], np.float64),
         "terminations": np.array([step.terminated for step in steps]),
         "truncations": np.array([step.truncated for step in steps]),
         "infos": _infos(steps),
-    }, episode
+    }
+    return arrays, episode
 
 
 def _spec_of(env: make.Env) -> Any:
-    with contextlib.suppress(TypeError, ValueError, AttributeError):  # none, or one that holds a function
-        return env.spec.to_json() and env.spec  # type: ignore[union-attr]
-    return None
+    """The environment's spec, if it has one that JSON can hold."""
+    if env.spec is None:
+        return None
+    try:
+        env.spec.to_json()
+    except (TypeError, ValueError, AttributeError):  # it holds a function, or the like
+        return None
+    return env.spec
 
 
 def record(
@@ -87,13 +116,12 @@ def record(
     If the policy has a `reset()`, that is called before each episode. Episodes are seeded as training's are,
     so evaluation never meets them. After Ctrl-C or an error, the dataset has those that were finished.
     """
-    episodes, seed, folder = (
-        whole_number("episodes", episodes),
-        whole_number("seed", seed, 0),
-        Path(out).resolve(),
-    )
+    episodes = whole_number("episodes", episodes)
+    seed = whole_number("seed", seed, 0)
+    folder = Path(out).resolve()
     if not make.is_made(env) or make.is_vector(env) or not callable(policy):
         raise TypeError(f"record takes one Gymnasium environment and a function, got {env!r} and {policy!r}")
+    _check_keys(env.observation_space)
     if isinstance(policy, Policy):
         check_fits(policy, *make.spaces(env))
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
@@ -102,10 +130,8 @@ def record(
     buffers = needs_extra("minari.data_collector", "demos", "recording episodes")
     name = re.sub(r"[^-\w]", "_", folder.name)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    draft, played = (
-        Path(tempfile.mkdtemp(state.DRAFT_SUFFIX, f".{folder.name}.", folder.parent)),
-        list[Episode](),
-    )
+    draft = Path(tempfile.mkdtemp(state.DRAFT_SUFFIX, f".{folder.name}.", folder.parent))
+    played: list[Episode] = []
     with deferred_signals("stopping after this episode") as signals:
         try:
             storage = minari.dataset.minari_storage.MinariStorage.new(
@@ -114,8 +140,9 @@ def record(
             dataset_id = name if re.search(r".-v\d+$", name) else f"{name}-v0"
             storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__})
             while len(played) < episodes and not signals:
-                fields, episode = _played(env, policy, own_seed := training_seed(seed, len(played)))
-                storage.update_episodes([buffers.EpisodeBuffer(seed=own_seed, **fields)])
+                episode_seed = training_seed(seed, len(played))
+                arrays, episode = _play_episode(env, policy, episode_seed)
+                storage.update_episodes([buffers.EpisodeBuffer(seed=episode_seed, **arrays)])
                 played.append(episode)
         finally:
             if played:

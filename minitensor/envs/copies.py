@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from minitensor.envs.episodes import Transition, first_observation, take_step
+from minitensor.envs.global_random import PrivateGenerators, usage_of
 from minitensor.envs.make import Env
 
 
 class Copies(Protocol):
-    observations: list[Any]  # each copy's latest
+    observations: list[Any]  # the latest one of each copy
     seeds_each_episode: bool  # if not, an episode cannot be played again
 
     def reset(self, seeds: Mapping[int, int]) -> None:
@@ -21,19 +22,25 @@ class Copies(Protocol):
 
 
 class SeparateCopies:
-    """Ordinary environments, one after another."""
+    """Ordinary environments, stepped one after another."""
 
     seeds_each_episode = True
 
     def __init__(self, envs: Sequence[Env]) -> None:
         self._envs = envs
+        self._generators = [PrivateGenerators(usage_of(envs[0])) for _ in envs]
         self.observations: list[Any] = [None] * len(envs)
 
     def reset(self, seeds: Mapping[int, int]) -> None:
-        for at, seed in seeds.items():
-            self.observations[at] = first_observation(self._envs[at], seed)
+        for index, seed in seeds.items():
+            generators = self._generators[index]
+            generators.seed(seed)
+            self.observations[index] = generators.call(first_observation, self._envs[index], seed)
 
     def step(self, actions: Sequence[Any]) -> list[Transition]:
-        steps = list(map(take_step, self._envs, self.observations, actions))
+        steps = []
+        for index, env in enumerate(self._envs):
+            step = self._generators[index].call(take_step, env, self.observations[index], actions[index])
+            steps.append(step)
         self.observations = [step.next_observation for step in steps]
         return steps

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minitensor.envs.global_random import PrivateGenerators, usage_of
 from minitensor.envs.make import Env
 from minitensor.envs.outcome import Episode, success_in
 from minitensor.processes.plain_data import kept
@@ -36,6 +38,12 @@ def training_seed(run_seed: int, episode: int) -> int:
     """Hashed, so that runs with neighbouring seeds share no episodes."""
     (bits,) = np.random.SeedSequence(run_seed, spawn_key=(episode,)).generate_state(1)
     return FIRST_TRAINING_SEED + int(bits) % FIRST_TRAINING_SEED
+
+
+def construction_seed(run_seed: int, copy: int) -> int:
+    """For what an environment draws from `np.random` or `random` while it is being made."""
+    (bits,) = np.random.SeedSequence(run_seed, spawn_key=(copy, 0)).generate_state(1)
+    return int(bits)
 
 
 def owned(value: Any) -> Any:
@@ -82,10 +90,14 @@ def take_step(env: Env, observation: Any, action: Any) -> Transition:
 
 def play(env: Env, act: Callable[[Any], Any], seed: int) -> Iterator[tuple[Transition, Episode]]:
     """Each step of one episode, with the episode's outcome so far."""
-    observation, total, length = first_observation(env, seed), 0.0, 0
-    while True:
-        step = take_step(env, observation, act(observation))
-        observation, total, length = step.next_observation, total + step.reward, length + 1
-        yield step, Episode(total, length, success_in(step.info))
+    generators = PrivateGenerators(usage_of(env))
+    generators.seed(seed)
+    observation = generators.call(first_observation, env, seed)
+    total_reward = 0.0
+    for length in itertools.count(1):
+        step = generators.call(take_step, env, observation, act(observation))
+        total_reward += step.reward
+        yield step, Episode(total_reward, length, success_in(step.info))
         if step.terminated or step.truncated:
             return
+        observation = step.next_observation

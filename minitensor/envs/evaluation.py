@@ -19,6 +19,21 @@ from minitensor.envs.outcome import Episode, success_in
 from minitensor.envs.vector import as_copies
 from minitensor.spaces.observations import Observations
 
+_SHORT_TIME_LIMIT = 1000  # steps that an evaluation may wait for an episode to end, without a warning
+
+
+def warn_if_overdue(env: make.AnyEnv, eval_every: int, episode_length: int) -> bool:
+    """For an evaluation that waits for a training episode to end. Returns whether it warned."""
+    if episode_length < eval_every or 0 < make.time_limit(env) <= _SHORT_TIME_LIMIT:
+        return False
+    warnings.warn(
+        f"an evaluation is due (eval_every={eval_every:,}), but it shares the environment with training, and "
+        f"waits for the end of an episode that has lasted {episode_length:,} steps. Give the environment a "
+        "time limit with gymnasium.wrappers.TimeLimit, or set envs=2, so that evaluation has its own copy",
+        stacklevel=2,
+    )
+    return True
+
 
 def evaluate(
     env: make.AnyEnv, policy: Callable[[Any], Any], episodes: int, first_seed: int = 0
@@ -40,39 +55,48 @@ def _evaluate(
         raise ValueError(f"evaluation seeds must stay below {FIRST_TRAINING_SEED}, where training's begin")
     # Only a backstop, since a vector environment's spec may not have the limit that its copies use.
     limit = max(make.time_limit(env), LONGEST_UNLIMITED_EPISODE)
-    copies, layout = as_copies(env), Observations.of(make.spaces(env)[0])
+    copies = as_copies(env)
+    layout = Observations.of(make.spaces(env)[0])
     count = len(copies.observations)
 
-    def actions() -> Sequence[Any]:
+    def choose_actions() -> Sequence[Any]:
         if count == 1:
             return [policy(copies.observations[0])]
-        return list(policy(layout.decode(layout.encode_each(copies.observations))))
+        batch = layout.decode(layout.encode_each(copies.observations))
+        return list(policy(batch))
 
     outcomes: dict[int, Episode] = {}
-    numbers, so_far, starting = list(range(count)), [(0.0, 0)] * count, set(range(count))
+    numbers = list(range(count))  # copy c plays the episodes c, c + count, and so on
+    returns = [0.0] * count
+    lengths = [0] * count
+    to_reset = set(range(count))
     while len(outcomes) < episodes:
-        if starting:
-            copies.reset({at: first_seed + numbers[at] for at in sorted(starting)})
-        for at in starting:
-            so_far[at] = 0.0, 0
-        starting = set()
-        for at, step in enumerate(copies.step(actions())):
+        if to_reset:
+            copies.reset({index: first_seed + numbers[index] for index in sorted(to_reset)})
+        for index in to_reset:
+            returns[index] = 0.0
+            lengths[index] = 0
+        to_reset = set()
+
+        for index, step in enumerate(copies.step(choose_actions())):
             if step is None:
                 continue
             if not math.isfinite(step.reward):
                 raise ValueError(f"in evaluation, the reward is {step.reward}, and must be a finite number")
-            total, length = so_far[at] = so_far[at][0] + step.reward, so_far[at][1] + 1
-            if step.terminated or step.truncated:
-                starting.add(at)
-            elif length < limit:
+            returns[index] += step.reward
+            lengths[index] += 1
+            has_ended = step.terminated or step.truncated
+            if not has_ended and lengths[index] < limit:
                 continue
-            else:
+            to_reset.add(index)
+            if not has_ended:
                 warnings.warn(
                     f"evaluation cut off an episode at {limit} steps: give the environment a time limit",
                     stacklevel=2,
                 )
-                starting |= {at} if copies.seeds_each_episode else set(range(count))
-            if numbers[at] < episodes:
-                outcomes[numbers[at]] = Episode(total, length, success_in(step.info))
-            numbers[at] += count
+                if not copies.seeds_each_episode:  # they can only be reset together
+                    to_reset.update(range(count))
+            if numbers[index] < episodes:
+                outcomes[numbers[index]] = Episode(returns[index], lengths[index], success_in(step.info))
+            numbers[index] += count
     return [outcomes[number] for number in range(episodes)]

@@ -17,6 +17,7 @@ from gymnasium.envs.registration import get_env_id, parse_env_id
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from minitensor.checks import unknown
+from minitensor.envs import global_random, wrappers
 from minitensor.tasks import TensorEnv
 
 Env = gymnasium.Env[Any, Any]
@@ -30,7 +31,7 @@ def is_made(source: object) -> TypeGuard[AnyEnv]:
 
 
 def is_address(source: object) -> TypeGuard[str]:
-    """Of a server. No id is all digits, so HOST:PORT is not module:Id."""
+    """Whether it names a server. No id is all digits, so HOST:PORT is not module:Id."""
     return isinstance(source, str) and bool(re.fullmatch(r"\w+://.*|[^/]+:\d+(/.*)?", source))
 
 
@@ -39,44 +40,77 @@ def is_vector(env: object) -> TypeGuard[VectorEnv]:
 
 
 def spaces(env: AnyEnv) -> tuple[Any, Any]:
-    """Of one copy's observations and actions."""
-    if is_vector(env):
-        return env.single_observation_space, env.single_action_space
-    return env.observation_space, env.action_space
+    """The observation space and the action space of one copy."""
+    observation_space = env.single_observation_space if is_vector(env) else env.observation_space
+    return observation_space, action_space(env)
+
+
+def action_space(env: AnyEnv) -> Any:
+    """The action space of one copy. `ClipAction` declares no bounds, so those that it clips to are used."""
+    space = env.single_action_space if is_vector(env) else env.action_space
+    if not wrappers.is_unbounded(space):
+        return space
+    inner = wrappers.beneath_clipping(env)
+    if inner is not env:
+        return action_space(inner)
+    if env is not env.unwrapped:  # a wrapper that changes actions, so the bounds beneath it do not apply
+        return space
+    with one_copy(env) as single:
+        return space if single is env else action_space(single)
+
+
+def statistics_wrappers(env: AnyEnv, single: AnyEnv) -> dict[str, str]:
+    """The wrappers with running statistics, around `env` or its copy `single`, and what each one scales."""
+    layers = [*wrappers.wrappers_of(env), *wrappers.wrappers_of(single)]
+    return {
+        type(layer).__name__: wrappers.scaled_by(layer)
+        for layer in layers
+        if wrappers.keeps_statistics(layer)
+    }
 
 
 def fixed_copies(source: EnvSource, env: AnyEnv) -> int | None:
-    """How many copies there are, where more cannot be made."""
-    return env.num_envs if is_vector(env) else 1 if is_made(source) and not tensor_env(env) else None
+    """How many copies there are, or None if more can be made."""
+    if is_vector(env):
+        return env.num_envs
+    if is_made(source) and not tensor_env(env):
+        return 1
+    return None
 
 
 def time_limit(env: AnyEnv) -> int:
-    """The one that it declares, or 0."""
-    own = env.unwrapped.max_episode_steps if isinstance(env.unwrapped, TensorEnv) else None
-    return (env.spec and env.spec.max_episode_steps) or own or 0
+    """The most steps in an episode, as the environment declares it, or 0."""
+    if env.spec and env.spec.max_episode_steps:
+        return env.spec.max_episode_steps
+    if isinstance(env.unwrapped, TensorEnv):
+        return env.unwrapped.max_episode_steps or 0
+    return 0
 
 
 def tensor_env(env: Any) -> tuple[TensorEnv, int | None] | None:
     """The environment in Tensor code and its wrappers' time limit, if nothing else changes what it does."""
     limits = []
     while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
-        limits += [env._max_episode_steps] if type(env) is TimeLimit else []
+        if type(env) is TimeLimit:
+            limits.append(env._max_episode_steps)  # noqa: SLF001 - public only in a spec, which it may lack
         env = env.env
-    plain = isinstance(env, TensorEnv) and (type(env).step, type(env).reset) == (
-        TensorEnv.step,
-        TensorEnv.reset,
-    )
-    return (env, min(limits, default=None)) if plain else None
+    if not isinstance(env, TensorEnv):
+        return None
+    if type(env).step is not TensorEnv.step or type(env).reset is not TensorEnv.reset:
+        return None
+    return env, min(limits, default=None)
 
 
 @contextlib.contextmanager
 def one_copy(env: AnyEnv) -> Iterator[Any]:
-    """What knows the environment's name and its goal functions. A natively batched one answers for itself."""
+    """One copy of a vector environment, to ask for its name and goal functions. Any other is given back."""
     inner: Any = env.unwrapped
     if isinstance(inner, gymnasium.vector.SyncVectorEnv):
         yield inner.envs[0]
     elif isinstance(inner, gymnasium.vector.AsyncVectorEnv):  # its own copies are in other processes
-        with contextlib.closing(inner.env_fns[0]()) as local:
+        with global_random.seeded(0):
+            local = inner.env_fns[0]()
+        with contextlib.closing(local):
             yield local
     else:
         yield env
@@ -84,16 +118,18 @@ def one_copy(env: AnyEnv) -> Iterator[Any]:
 
 def method(env: Any, name: str) -> Any:
     """From the outermost wrapper that has it, or None."""
-    while env is not None and not hasattr(env, name):
-        env = getattr(env, "env", None) if env is not env.unwrapped else None
-    return getattr(env, name, None)
+    for layer in (*wrappers.wrappers_of(env), env.unwrapped):
+        if hasattr(layer, name):
+            return getattr(layer, name)
+    return None
 
 
 def name_of(source: EnvSource) -> str:
     """A name that makes the same environment again in another process, or "" if there is none."""
     if isinstance(source, str):
         return source
-    module, name = getattr(source, "__module__", ""), getattr(source, "__qualname__", "")
+    module = getattr(source, "__module__", "")
+    name = getattr(source, "__qualname__", "")
     importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is source
     return f"{module}:{name}" if importable else ""
 
@@ -152,8 +188,11 @@ def _newest_ids() -> list[str]:
 
 
 @contextlib.contextmanager
-def opened(source: EnvSource, arguments: Mapping[str, Any]) -> Iterator[AnyEnv]:
-    """The environment, closed afterwards unless it was the caller's own."""
+def opened(source: EnvSource, arguments: Mapping[str, Any], seed: int | None = None) -> Iterator[AnyEnv]:
+    """The environment, closed afterwards unless it was the caller's own.
+
+    `seed` decides what it draws from `np.random` or `random` while it is being made.
+    """
     if is_made(source):
         if arguments:
             raise ValueError(
@@ -167,7 +206,8 @@ def opened(source: EnvSource, arguments: Mapping[str, Any]) -> Iterator[AnyEnv]:
             f"env must be an id, a Gymnasium environment or a function that makes one: {source!r}"
         )
     try:
-        env = factory(**arguments)
+        with global_random.seeded(seed):
+            env = factory(**arguments)
     except (TypeError, ImportError, gymnasium.error.Error) as error:
         raise ValueError(f"cannot make the environment {name_of(source) or source!r}: {error}") from error
     if not is_made(env):

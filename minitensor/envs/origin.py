@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from minitensor.envs import make
 from minitensor.envs.copies import Copies, SeparateCopies
+from minitensor.envs.episodes import construction_seed
 
 
 class Origin(NamedTuple):
@@ -22,29 +23,42 @@ class Origin(NamedTuple):
         return make.fixed_copies(self.source, self.env) is None
 
     @contextlib.contextmanager
-    def copies(self, count: int) -> Iterator[Copies]:
-        source, arguments, env = self
-        if make.is_address(source):
+    def copies(self, count: int, seeds: Sequence[int] | None = None) -> Iterator[Copies]:
+        """`seeds` are those of `construction_seeds`, one for each copy."""
+        if make.is_address(self.source):
             from minitensor.envs.remote.client import RemoteCopies
 
-            with contextlib.closing(RemoteCopies(cast(Any, env), count)) as remote:
+            with contextlib.closing(RemoteCopies(cast(Any, self.env), count)) as remote:
                 yield remote
             return
-        # Only an id is sure to give the stock task. Other environments should not wait for MuJoCo to load.
-        is_plain_id = isinstance(source, str) and ":" not in source
-        if is_plain_id and "gymnasium_robotics" in type(env.unwrapped).__module__:
-            from minitensor.envs import fetch
+        if self._is_stock_robotics_task():
+            from minitensor.envs import fetch  # here, so that other environments do not wait for MuJoCo
 
-            if fetch.can_batch(env):
-                yield fetch.FetchCopies(env, count)
+            if fetch.can_batch(self.env):
+                yield fetch.FetchCopies(self.env, count)
                 return
-        if make.is_made(source) and make.tensor_env(env):
+        if make.is_made(self.source) and make.tensor_env(self.env):
             raise ValueError(
-                f"here each copy of {make.id_of(env)} steps by itself, as when an agent overrides act(), "
-                "so give its id, or a function that makes it"
+                f"here each copy of {make.id_of(self.env)} steps by itself, as when an agent overrides "
+                "act(), so give its id, or a function that makes it"
             )
         with contextlib.ExitStack() as stack:
-            envs: list[Any] = [stack.enter_context(make.opened(source, arguments)) for _ in range(count)]
-            if len({id(one.unwrapped) for one in [env, *envs]}) <= count:
+            envs: list[Any] = []
+            for index in range(count):
+                seed = seeds[index] if seeds else None
+                envs.append(stack.enter_context(make.opened(self.source, self.arguments, seed)))
+            distinct = {id(env.unwrapped) for env in [self.env, *envs]}
+            if len(distinct) <= count:
                 raise ValueError("with several copies or a worker, each call must make a new environment")
             yield SeparateCopies(envs)
+
+    def _is_stock_robotics_task(self) -> bool:
+        """Only a plain id is sure to give the task unchanged."""
+        is_plain_id = isinstance(self.source, str) and ":" not in self.source
+        return is_plain_id and "gymnasium_robotics" in type(self.env.unwrapped).__module__
+
+
+def construction_seeds(run_seed: int, envs: int) -> list[int]:
+    """A seed for making each copy. Number 0 is the evaluation's environment, which a lone copy may be."""
+    numbers = [0] if envs == 1 else range(1, envs + 1)
+    return [construction_seed(run_seed, number) for number in numbers]

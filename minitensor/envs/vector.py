@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,22 +14,27 @@ from gymnasium.vector.utils import iterate
 
 from minitensor.envs.copies import Copies, SeparateCopies
 from minitensor.envs.episodes import Transition, owned
+from minitensor.envs.global_random import PrivateGenerators, usage_of
 from minitensor.envs.make import VectorEnv, is_vector
 from minitensor.processes.plain_data import kept
 
 
-def _info_of(infos: Any, at: int) -> dict[str, Any]:
-    """Gymnasium gives an array for each key, and under `_key` the copies that have it."""
+def _info_of(infos: Any, index: int) -> dict[str, Any]:
+    """One copy's info. Gymnasium gives an array for each key, and under `_key` the copies that have it."""
     if not isinstance(infos, Mapping):
-        return dict(infos[at])  # from the DictInfoToList wrapper
+        return dict(infos[index])  # from the DictInfoToList wrapper
     masks = {f"_{key}" for key in infos}
-    return {
-        key: _info_of(values, at) if isinstance(values, Mapping) else values[at]
-        for key, values in infos.items()
-        if key not in masks
-        and (isinstance(values, Mapping) or np.ndim(values))
-        and (f"_{key}" not in infos or infos[f"_{key}"][at])
-    }
+    info = {}
+    for key, values in infos.items():
+        if key in masks:
+            continue
+        if f"_{key}" in infos and not infos[f"_{key}"][index]:
+            continue
+        if isinstance(values, Mapping):
+            info[key] = _info_of(values, index)
+        elif np.ndim(values):
+            info[key] = values[index]
+    return info
 
 
 def as_copies(env: Any) -> Copies:
@@ -54,39 +60,59 @@ class VectorCopies:
                 os.setpgid(process.pid, process.pid)
         self.seeds_each_episode = type(env) is AsyncVectorEnv  # others may refuse a reset_mask, or ignore it
         self.observations: list[Any] = [None] * env.num_envs
-        self._resets_next = np.zeros(env.num_envs, bool)
+        self._resets_next = np.zeros(env.num_envs, bool)  # the copies whose next step only resets them
+        self._generators = PrivateGenerators(usage_of(env))
 
     def _split(self, batch: Any) -> list[Any]:
         return [owned(observation) for observation in iterate(self._env.observation_space, batch)]
 
     def reset(self, seeds: Mapping[int, int]) -> None:
         copies = range(self._env.num_envs)
-        seed: Any = [seeds.get(at) for at in copies] if self.seeds_each_episode else None
+        seed: Any = [seeds.get(index) for index in copies] if self.seeds_each_episode else None
         if len(seeds) == len(copies):
-            batch, _ = self._env.reset(seed=seed or seeds[0])
+            self._generators.seed(seeds[0])
+            reset = functools.partial(self._env.reset, seed=seed or seeds[0])
         elif self.seeds_each_episode or self._mode is AutoresetMode.DISABLED:
-            batch, _ = self._env.reset(seed=seed, options={"reset_mask": np.isin(copies, list(seeds))})
+            options = {"reset_mask": np.isin(copies, list(seeds))}
+            reset = functools.partial(self._env.reset, seed=seed, options=options)
         else:
             return  # it has reset itself, or will in its next step
+        batch, _ = self._generators.call(reset)
         starts = self._split(batch)
-        for at in seeds:
-            self.observations[at], self._resets_next[at] = starts[at], False
+        for index in seeds:
+            self.observations[index] = starts[index]
+            self._resets_next[index] = False
 
     def step(self, actions: Sequence[Any]) -> list[Transition | None]:
-        batch, rewards, terminated, truncated, infos = self._env.step(np.array(actions))
+        batch, rewards, terminated, truncated, infos = self._generators.call(
+            self._env.step, np.array(actions)
+        )
         ended = np.logical_or(terminated, truncated)
-        before, self.observations = self.observations, self._split(batch)
+        previous = self.observations
+        self.observations = self._split(batch)
         steps: list[Transition | None] = []
-        for at, following in enumerate(self.observations):
-            info = _info_of(infos, at)
-            if ended[at] and self._mode is AutoresetMode.SAME_STEP:  # `following` begins the next episode
+        for index, next_observation in enumerate(self.observations):
+            if self._resets_next[index]:
+                steps.append(None)
+                continue
+            info = _info_of(infos, index)
+            if ended[index] and self._mode is AutoresetMode.SAME_STEP:
+                # The observation begins the next episode, and this episode's last one is in the info.
                 if "final_obs" not in info:
                     raise ValueError(
                         'a vector environment that resets in the same step must give info["final_obs"]'
                     )
-                following, info = owned(info["final_obs"]), info.get("final_info", {})
-            outcome = float(rewards[at]), following, bool(terminated[at]), bool(truncated[at])
-            step = Transition(before[at], actions[at], *outcome, owned(kept(info)))
-            steps.append(None if self._resets_next[at] else step)
+                next_observation = owned(info["final_obs"])
+                info = info.get("final_info", {})
+            step = Transition(
+                observation=previous[index],
+                action=actions[index],
+                reward=float(rewards[index]),
+                next_observation=next_observation,
+                terminated=bool(terminated[index]),
+                truncated=bool(truncated[index]),
+                info=owned(kept(info)),
+            )
+            steps.append(step)
         self._resets_next = ended & (self._mode is AutoresetMode.NEXT_STEP)
         return steps

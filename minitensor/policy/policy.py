@@ -36,6 +36,8 @@ class Policy:
         self.observations = observations
         self.actions = actions
         self.trace = trace
+        # The training environment's wrappers whose running statistics it lacks, and what each one scaled.
+        self.statistics_wrappers: dict[str, str] = {}
         self._compile = compile
         self._backend = selection.current() if compile else selection.named("numpy")
         self._placed_trace = trace.on(self._backend) if compile else trace
@@ -70,7 +72,10 @@ class Policy:
         """The policy as JSON, and its constants by name."""
         trace, constants = trace_format.describe(self.trace)
         spaces = {"observations": self.observations.describe(), "actions": self.actions.describe()}
-        return spaces | {"trace": trace}, constants
+        description: dict[str, Any] = spaces | {"trace": trace}
+        if self.statistics_wrappers:
+            description["statistics_wrappers"] = self.statistics_wrappers
+        return description, constants
 
     @classmethod
     def from_description(
@@ -79,7 +84,9 @@ class Policy:
         """Undoes `describe`, and raises if any op is unsound."""
         observations = Observations.from_description(description["observations"])
         actions = actions_described(description["actions"])
-        return cls(observations, actions, trace_format.described(description["trace"], constants), compile)
+        policy = cls(observations, actions, trace_format.described(description["trace"], constants), compile)
+        policy.statistics_wrappers = dict(description.get("statistics_wrappers", {}))
+        return policy
 
     def save(self, path: state.PathLike) -> None:
         """Write one safetensors file that `load_policy` reads."""

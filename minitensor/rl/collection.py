@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from minitensor.backends import selection
 from minitensor.envs import make
-from minitensor.envs.origin import Origin
+from minitensor.envs.origin import Origin, construction_seeds
 from minitensor.envs.vector import as_copies
 from minitensor.processes.workers import CAN_FORK
 from minitensor.rl.agents.agent import Agent
@@ -78,11 +78,12 @@ def feeding_on_host(
 ) -> Iterator[Feed]:
     """In this process, in rounds of about `steps`. If it is `alone`, one copy is the evaluation's own."""
     (source, arguments, env), envs = origin, settings.envs
+    seeds = construction_seeds(settings.seed, envs)
     shares_env = not origin.can_copy or (envs == 1 and alone)
     with contextlib.ExitStack() as stack:
-        copies = as_copies(env) if shares_env else stack.enter_context(origin.copies(envs))
+        copies = as_copies(env) if shares_env else stack.enter_context(origin.copies(envs, seeds))
         if not (copies.seeds_each_episode or make.is_made(source)):  # evaluation would end its episodes
-            second = stack.enter_context(make.opened(source, arguments))
+            second = stack.enter_context(make.opened(source, arguments, seeds[0]))
             copies, shares_env = as_copies(second), second is env
         ticks = _most_ticks(settings, steps, lagged)
         rounds = LocalRounds(agent, copies, range(envs), ticks, settings.seed, not lagged, on_tick)

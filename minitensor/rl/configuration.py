@@ -129,6 +129,7 @@ class Configuration:
         self._values = values = self._from_file | self._given
         self.env = (values.get("env_id") or None) if env is None else env
         self.arguments = {name[4:]: value for name, value in values.items() if name.startswith("env.")}
+        self.seed: int = LoopSettings.among(values).seed
         self.preset = values.get("preset", "default")
         if not isinstance(demos := values.get("demos", ""), str | os.PathLike):
             raise TypeError(f"demos must be a dataset's folder or id, got {demos!r}")

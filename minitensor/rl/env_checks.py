@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor.backends import selection
+from minitensor.envs import make, wrappers
 from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition, play
-from minitensor.envs.make import Env, time_limit
+from minitensor.envs.global_random import usage_of
+from minitensor.envs.make import Env
 from minitensor.envs.outcome import success_in
 from minitensor.rl.algorithms import ReplaySettings
 from minitensor.rl.replay.hindsight import HindsightReplay
@@ -46,18 +48,16 @@ def _failure(error: Exception) -> Finding:
     return Finding("problem", f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})")
 
 
-def _episode(env: Env, seed: int, most: int) -> list[Transition]:
+def _random_episode(env: Env, seed: int, most: int) -> list[Transition]:
     """The same seed gives the same actions."""
-    actions, observations, random = (
-        actions_of(env.action_space),
-        Observations.of(env.observation_space),
-        np.random.default_rng(seed),
-    )
+    observations = Observations.of(env.observation_space)
+    actions = actions_of(make.action_space(env))
+    generator = np.random.default_rng(seed)
 
     def act(_: Any) -> Any:
         if isinstance(actions, BoxActions):
-            return actions.decode(random.uniform(-1, 1, actions.width))
-        return actions.decode(random.integers(actions.counts))
+            return actions.decode(generator.uniform(-1, 1, actions.width))
+        return actions.decode(generator.integers(actions.counts))
 
     steps: list[Transition] = []
     for step, _ in itertools.islice(play(env, act, seed), most):
@@ -75,14 +75,31 @@ def _episode(env: Env, seed: int, most: int) -> list[Transition]:
 
 
 def _spaces(env: Env) -> Iterator[Finding]:
-    for name, reader in (("observation_space", Observations.of), ("action_space", actions_of)):
+    for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:
             yield Finding("problem", f"there is no {name}: set self.{name} in __init__")
             continue
         try:
-            yield Finding("ok", reader(getattr(env, name)).summary())
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                if name == "observation_space":
+                    summary = Observations.of(env.observation_space).summary()
+                else:
+                    summary = actions_of(make.action_space(env)).summary()
         except (TypeError, ValueError) as error:
             yield _failure(error)
+            continue
+        yield Finding("ok", summary)
+        for warning in caught:
+            yield Finding("warning", str(warning.message))
+
+
+def _without_statistics(env: Env) -> Env:
+    """What lies beneath every wrapper with running statistics, which make no two episodes alike."""
+    for wrapper in wrappers.wrappers_of(env):
+        if wrappers.keeps_statistics(wrapper):
+            env = wrapper.env
+    return env
 
 
 def _bounds(env: Env, steps: list[Transition]) -> Iterator[Finding]:
@@ -102,17 +119,20 @@ def _seeding(env: Env) -> Iterator[Finding]:
     observations = Observations.of(env.observation_space)
 
     def trace(seed: int) -> list[list[float]]:
-        steps = _episode(env, seed, _COMPARED_STEPS)
+        steps = _random_episode(env, seed, _COMPARED_STEPS)
         rows = [[*observations.encode(step.next_observation), step.reward] for step in steps]
         return [list(observations.encode(steps[0].observation)), *rows]
 
-    first, other, again = trace(1), trace(2), trace(1)
+    first = trace(1)
+    other = trace(2)
+    again = trace(1)
     if first[0] != again[0]:
         yield Finding("problem", f"reset(seed=1) gave two different starts. {_HOW_TO_SEED}")
     elif first != again:
-        at = next(at for at, pair in enumerate(itertools.zip_longest(first, again)) if pair[0] != pair[1])
-        yield Finding("problem", f"the same seed and actions gave a different step {at}. {_HOW_TO_SEED}")
-    elif all(start == first[0] for start in (other[0], *(trace(seed)[0] for seed in range(3, 8)))):
+        pairs = itertools.zip_longest(first, again)
+        step = next(number for number, (once, twice) in enumerate(pairs) if once != twice)
+        yield Finding("problem", f"the same seed and actions gave a different step {step}. {_HOW_TO_SEED}")
+    elif other[0] == first[0] and all(trace(seed)[0] == first[0] for seed in range(3, 8)):
         source = "minitensor.rand" if isinstance(env.unwrapped, TensorEnv) else "self.np_random"
         yield Finding(
             "warning",
@@ -122,9 +142,21 @@ def _seeding(env: Env) -> Iterator[Finding]:
         yield Finding("ok", "a seed and the actions decide an episode")
 
 
+def _global_generators(env: Env) -> Iterator[Finding]:
+    if usage_of(env).draws:
+        yield Finding(
+            "warning",
+            "it draws from np.random or random. Training seeds those for each copy, which slows every step. "
+            "Draw from self.np_random instead",
+        )
+
+
 def _time_limit(env: Env, steps: list[Transition]) -> Iterator[Finding]:
     mend = "Register it with max_episode_steps=N, or wrap it in gymnasium.wrappers.TimeLimit"
-    if limit := time_limit(env) or (steps[-1].truncated and len(steps)):
+    limit = make.time_limit(env)
+    if not limit and steps[-1].truncated:
+        limit = len(steps)
+    if limit:
         yield Finding("ok", f"episodes are cut off at {limit:,} steps")
     elif steps[-1].terminated:
         text = "no time limit was seen, so a policy that avoids the end would never finish an episode"
@@ -146,8 +178,7 @@ def _goals(env: Env, steps: list[Transition]) -> Iterator[Finding]:
         return
     with warnings.catch_warnings(record=True) as caught, selection.using(selection.named("numpy")):
         warnings.simplefilter("always")
-        spaces = env.observation_space, env.action_space
-        replay = make_replay(env, spaces, ReplaySettings(), LoopSettings(steps=len(steps)))
+        replay = make_replay(env, make.spaces(env), ReplaySettings(), LoopSettings(steps=len(steps)))
         if isinstance(replay, HindsightReplay):
             replay._labeller._checks_left = len(steps)  # training compares only the first few
         for step in steps:
@@ -161,19 +192,32 @@ def _goals(env: Env, steps: list[Transition]) -> Iterator[Finding]:
         yield Finding("warning", 'no success rate can be shown. Set info["is_success"] at every step')
 
 
-def findings(env: Env) -> Iterator[Finding]:
-    """It stops early where a problem makes the later checks meaningless."""
+def findings(env: Env, whole: make.AnyEnv | None = None) -> Iterator[Finding]:
+    """`whole` is the vector environment that `env` is a copy in, if there is one.
+
+    It stops early where a problem makes the later checks meaningless.
+    """
     about_spaces = list(_spaces(env))
     yield from about_spaces
+    for name, scaled in make.statistics_wrappers(whole or env, env).items():
+        yield Finding("warning", wrappers.statistics_warning(name, scaled))
     if any(finding.level == "problem" for finding in about_spaces):
         return
+    longest = min(make.time_limit(env) or LONGEST_UNLIMITED_EPISODE, LONGEST_UNLIMITED_EPISODE)
     try:
-        steps = _episode(env, 0, min(time_limit(env) or 10**9, LONGEST_UNLIMITED_EPISODE))
+        steps = _random_episode(env, 0, longest)
     except Exception as error:
         yield _failure(error)
         return
     yield Finding("ok", "reset() and step() return what they should")
-    for check in (_bounds(env, steps), _seeding(env), _time_limit(env, steps), _goals(env, steps)):
+    checks = [
+        _bounds(env, steps),
+        _seeding(_without_statistics(env)),
+        _global_generators(env),
+        _time_limit(env, steps),
+        _goals(env, steps),
+    ]
+    for check in checks:
         try:
             yield from check
         except Exception as error:

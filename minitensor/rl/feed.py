@@ -121,6 +121,10 @@ class Feed:
         for place in self._places:
             place.episodes = count
 
+    def longest_episode(self) -> int:
+        """The steps so far of the longest episode in progress."""
+        return max(place.length for place in self._places)
+
     def can_pause(self) -> bool:
         if self.stops_for_episodes:
             return not self._places[0].length

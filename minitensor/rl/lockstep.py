@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from minitensor import state
+from minitensor.envs.evaluation import warn_if_overdue
 from minitensor.envs.make import AnyEnv
 from minitensor.envs.outcome import Tally
 from minitensor.rl.agents.agent import Agent
@@ -32,6 +33,7 @@ class LockstepLoop(Loop):
     ) -> None:
         super().__init__(env, agent, settings, agent._shard.ranks)
         self._schedule, self._feed, self._shard = schedule, feed, agent._shard
+        self._has_warned = False  # of an evaluation that waits
         if not self._shard.is_whole:  # each rank drew weights of its own
             self._adopt(self.ranks.scatter([state.prefixed("agent", agent.state_dict())] * self.ranks.size))
 
@@ -92,6 +94,8 @@ class LockstepLoop(Loop):
     def _pause(self, must: bool) -> bool:
         if can := must or self._feed.can_pause():
             self._feed.pause()
+        elif isinstance(self._feed, Feed) and not self._has_warned:
+            self._has_warned = warn_if_overdue(self.env, self._eval_every, self._feed.longest_episode())
         return can
 
     def _episodes(self) -> int:

@@ -19,11 +19,12 @@ from minitensor.backends.dtypes import Array
 from minitensor.envs.collector import NO_STEP, Collector, Place
 from minitensor.envs.copies import Copies
 from minitensor.envs.episodes import training_seed
+from minitensor.envs.origin import construction_seeds
 from minitensor.envs.steps import Columns, Steps
 from minitensor.processes.workers import Workers, shared_array
 from minitensor.rl.agents.agent import Agent
 
-OpenCopies = Callable[[int], AbstractContextManager[Copies]]  # from how many
+OpenCopies = Callable[[int, Sequence[int]], AbstractContextManager[Copies]]  # from how many, and their seeds
 _LONGEST_SECONDS = 0.1  # so that Ctrl-C is heard soon, however slow the environment
 
 
@@ -160,7 +161,8 @@ class WorkerRounds:
             self._block[:ticks, share.start : share.stop] = steps.rows.reshape(ticks, len(share), -1)
             return steps.infos, seconds, twin._acting_stream.numpy()
 
-        with selection.using(twin._backend), self._open_copies(len(share)) as copies:
+        seeds = construction_seeds(self._seed, self._shares[-1].stop)[share.start : share.stop]
+        with selection.using(twin._backend), self._open_copies(len(share), seeds) as copies:
             rounds = LocalRounds(twin, copies, share, self.most_ticks, self._seed, on_tick=beat)
             yield answer
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from minitensor.envs.make import is_address
+from minitensor.policy.policy import Policy
 from minitensor.processes.stopping import deferred_signals
 from minitensor.rl.configuration import FREE
 from minitensor.rl.loop import Loop, passes
@@ -65,8 +66,14 @@ class Supervisor:
     """`saved` goes into settings.toml. `identity` goes into checkpoints, and must match to go on from one."""
 
     def __init__(
-        self, folder: Path, loop: Loop, saved: Mapping[str, Any], identity: Mapping[str, Any]
+        self,
+        folder: Path,
+        loop: Loop,
+        saved: Mapping[str, Any],
+        identity: Mapping[str, Any],
+        statistics_wrappers: Mapping[str, str],
     ) -> None:
+        self._statistics_wrappers = statistics_wrappers
         self._folder, self._loop, self._saved, self._identity = folder, loop, saved, identity
         self._rows: list[Metrics] = []
         found = checkpoint.read(folder)
@@ -142,9 +149,14 @@ class Supervisor:
                     f"at step {self._loop.step:,}: {name} is not finite: learning diverged"
                 )
 
+    def policy(self) -> Policy:
+        policy = self._loop.agent.policy()
+        policy.statistics_wrappers = dict(self._statistics_wrappers)
+        return policy
+
     def _save_policy(self) -> None:
         self._check_sound()
-        self._loop.agent.policy().save(self._folder / POLICY_FILE)
+        self.policy().save(self._folder / POLICY_FILE)
 
     def _save_checkpoint(self) -> None:
         checkpoint.write(self._folder, self._identity, self._loop.checkpoint(), self._rows)

@@ -15,7 +15,10 @@ from minitensor.backends import selection
 from minitensor.config.memory import check_memory
 from minitensor.datasets.demonstrations import recorded_on
 from minitensor.envs import make
+from minitensor.envs.episodes import construction_seed
+from minitensor.envs.goal_functions import goal_function
 from minitensor.envs.origin import Origin
+from minitensor.envs.wrappers import statistics_warning
 from minitensor.policy.policy import Policy
 from minitensor.processes import launcher
 from minitensor.processes.plain_data import from_bytes, to_bytes
@@ -65,7 +68,7 @@ def make_replay(
     }
     if settings.her == "off" or not Observations.of(spaces[0]).goal_width:
         return Replay(*spaces, **options)
-    reward, terminated = (make.method(env, name) for name in ("compute_reward", "compute_terminated"))
+    reward, terminated = (goal_function(env, name) for name in ("compute_reward", "compute_terminated"))
     if reward is None:
         raise ValueError(
             "the environment has goals but no compute_reward(achieved_goal, desired_goal, info), which "
@@ -179,8 +182,11 @@ def train(
         workers = options.pop("workers")
         stack.enter_context(selection.configured(backend, **options))
 
-        opened = stack.enter_context(make.opened(source, given.arguments))
+        opened = stack.enter_context(make.opened(source, given.arguments, construction_seed(given.seed, 0)))
         origin, single = Origin(source, given.arguments, opened), stack.enter_context(make.one_copy(opened))
+        statistics = make.statistics_wrappers(opened, single)
+        for wrapper, scaled in statistics.items():
+            warnings.warn(statistics_warning(wrapper, scaled), stacklevel=2)
         plan = given.plan(opened, single)
         staff = staffing.staff(plan, origin, ranks, workers)
         _check_memory(staff, origin, ranks, has_own_networks=bool(networks))
@@ -203,7 +209,7 @@ def train(
         identity |= {"demonstrations": agent._demonstrated} if given.demos else {}
         identity |= {f"env.{key}": value for key, value in given.arguments.items()}
         stack.enter_context(run_folder.claimed(folder))
-        supervising = supervisor.Supervisor(folder, loop, saved, identity)
+        supervising = supervisor.Supervisor(folder, loop, saved, identity, statistics)
         if progress:
             print(_heading(loop, plan, ranks.size, workers, folder), flush=True)
         metrics = supervising.run(callback, progress)
@@ -213,4 +219,4 @@ def train(
             f"{max(schedule.random_steps, loop.first_step + schedule.every):,} ({schedule.when})",
             stacklevel=2,
         )
-    return Run(agent.policy(), metrics, folder)
+    return Run(supervising.policy(), metrics, folder)

@@ -6,6 +6,7 @@ Each class describes itself in JSON and can be rebuilt from that, so a saved pol
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,11 @@ from minitensor.spaces.observations import is_a
 from minitensor.tensor import Tensor
 
 _NO_SUCH_CHOICE = -1e9  # a score that is never the best, and whose probability is exactly 0
+_HUGE_RANGE = 1e5  # bounds this far apart nearly always stand for "unbounded"
+_HOW_TO_BOUND = (
+    "Give the range in which useful actions lie, as in action_space = Box(-2.0, 2.0, shape), or wrap the "
+    "environment: gymnasium.wrappers.TransformAction(env, lambda action: action, Box(-2.0, 2.0, shape))"
+)
 
 
 def _check_numbers(vectors: Array) -> None:
@@ -142,12 +148,27 @@ class ChoiceActions:
 Actions = BoxActions | ChoiceActions
 
 
+def _check_bounds(space: Any) -> None:
+    """Agents explore and act across the whole of a Box, so its bounds must be the real ones."""
+    if not space.low.size:
+        raise ValueError(
+            f"unsupported action space {space!r}: it needs a dimension or more, with finite bounds"
+        )
+    with np.errstate(over="ignore", invalid="ignore"):
+        widest = np.max(np.subtract(space.high, space.low, dtype=np.float64))
+    if not np.isfinite(widest):
+        raise ValueError(f"unsupported action space {space!r}: it needs finite bounds. {_HOW_TO_BOUND}")
+    if widest >= _HUGE_RANGE:
+        warnings.warn(
+            f"the action space {space!r} spans {widest:g}. Agents spread their actions over all of that, so "
+            f'if its bounds stand for "unbounded", nothing will be learnt. {_HOW_TO_BOUND}',
+            stacklevel=1,  # so that it is shown once, whoever asks
+        )
+
+
 def actions_of(space: Any) -> Actions:
     if is_a(space, "Box"):
-        if not np.isfinite([space.low, space.high]).all() or not space.low.size:
-            raise ValueError(
-                f"unsupported action space {space!r}: it needs a dimension or more, with finite bounds"
-            )
+        _check_bounds(space)
         return BoxActions(space.low, space.high, str(space.dtype))
     if is_a(space, "MultiBinary"):
         size = math.prod(space.shape)
