@@ -3,7 +3,7 @@
 Each copy of the environment gets its own state for both generators, seeded as each episode begins. That state
 is swapped in for a call to the environment, and the caller's is put back afterwards.
 
-A swap takes longer than a step of a simple environment. So it is given up if the environment's methods name
+A swap takes longer than a step of a simple environment. So it is given up if the environment's code names
 no global generator, and it drew nothing in a trial. The trial begins again if a draw is noticed later.
 """
 
@@ -12,25 +12,20 @@ no global generator, and it drew nothing in a trial. The trial begins again if a
 from __future__ import annotations
 
 import contextlib
-import dis
-import functools
-import inspect
 import random
-import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from minitensor.envs.wrappers import wrappers_of
+from minitensor.envs.code_scan import names_a_global_generator
 
 Result = TypeVar("Result")
 
-_TRIAL_CALLS = 1000  # to reset() and step()
-_CALLS_BETWEEN_CHECKS = 500
-_GENERATORS = [cast(Any, function).__self__ for function in (np.random.rand, random.random)]
+_TRIAL_CALLS = 100  # to reset() and step()
+_CALLS_BETWEEN_CHECKS = 1000
 
 
 class GlobalState(NamedTuple):
@@ -64,40 +59,13 @@ def seeded(seed: int | None) -> Iterator[None]:
         callers.install()
 
 
-def _names_a_generator(code: types.CodeType, namespace: dict[str, Any]) -> bool:
-    """Whether the code loads a function such as `np.random.rand` or `random.choice`, under any name."""
-    loaded: Any = None
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            loaded = namespace.get(instruction.argval)
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and inspect.ismodule(loaded):
-            loaded = vars(loaded).get(instruction.argval)
-        else:
-            loaded = None
-        if inspect.isroutine(loaded) and id(getattr(loaded, "__self__", None)) in map(id, _GENERATORS):
-            return True
-    nested = [constant for constant in code.co_consts if inspect.iscode(constant)]
-    return any(_names_a_generator(inner, namespace) for inner in nested)
-
-
-@functools.cache
-def _may_draw(kind: type) -> bool:
-    """Reading its methods finds draws that are too rare for a trial. Gymnasium's own classes make none."""
-    if kind.__module__.startswith(("gymnasium.", "gymnasium_robotics.")):
-        return False
-    methods = [
-        member for name, member in vars(kind).items() if inspect.isfunction(member) and name != "__init__"
-    ]
-    return any(_names_a_generator(method.__code__, method.__globals__) for method in methods)
-
-
 class Usage:
     """What is known of whether an environment draws from the global generators. Its copies share this."""
 
     def __init__(self, env: Any) -> None:
-        layers = [*wrappers_of(env), env.unwrapped]
-        self.draws = any(_may_draw(kind) for layer in layers for kind in type(layer).__mro__)
+        self.draws = names_a_global_generator(env)
         self.calls_to_skip = 0  # that need no swap, before the next check
+        self._calls_between_checks = _CALLS_BETWEEN_CHECKS
         self._trial_calls_left = _TRIAL_CALLS
         self._state_after_trial: GlobalState | None = None
         self._may_have_missed_draws = False
@@ -106,26 +74,26 @@ class Usage:
         if self.draws or self._trial_calls_left:
             return True
         if GlobalState.current() == self._state_after_trial:
-            self.calls_to_skip = _CALLS_BETWEEN_CHECKS
+            self.calls_to_skip = self._calls_between_checks
             return False
-        # Either the environment or the caller has drawn. Another trial tells which.
+        # Either the environment or the caller has drawn, and another trial tells which.
         self._trial_calls_left = _TRIAL_CALLS
+        self._calls_between_checks *= 2  # so that a caller who keeps drawing causes few trials
         self._may_have_missed_draws = True
         return True
 
-    def note_call(self, has_drawn: bool) -> None:
-        if self.draws:
-            return
+    def note_trial_call(self, has_drawn: bool) -> None:
         self.draws = has_drawn
         self._trial_calls_left -= 1
-        if not self._trial_calls_left:
-            self._state_after_trial = GlobalState.current()
         if has_drawn and self._may_have_missed_draws:
             warnings.warn(
                 "the environment began to draw from np.random or random late in the run, so the seed may not "
                 "have decided its first draws. Draw from self.np_random instead",
                 stacklevel=2,
             )
+        if not has_drawn and not self._trial_calls_left:
+            self._state_after_trial = GlobalState.current()
+            self.calls_to_skip = self._calls_between_checks
 
 
 _usage_by_id: dict[int, Usage] = {}  # not by the environment itself, which need not be hashable
@@ -148,7 +116,7 @@ class PrivateGenerators:
         self._state: GlobalState | None = None  # made from the seed when it is first needed
 
     def seed(self, seed: int) -> None:
-        self._seed = seed
+        self._seed = seed % 2**32  # the most that NumPy's takes
         self._state = None
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -172,5 +140,6 @@ class PrivateGenerators:
             self._state = GlobalState.current()
         finally:
             callers.install()
-        usage.note_call(has_drawn=self._state != before)
+        if not usage.draws:
+            usage.note_trial_call(has_drawn=self._state != before)
         return result

@@ -19,6 +19,7 @@ import gymnasium
 import numpy as np
 
 from minitensor.envs import make
+from minitensor.envs.code_scan import package_of
 from minitensor.envs.tripwire import GoalFunction
 
 # Larger ones are taken for constant tables or logs, and are shared with the live environment.
@@ -26,10 +27,6 @@ _MOST_COPIED_ITEMS = 1000
 _MOST_COPIED_BYTES = 2**20
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _ORIGIN = "minitensor origin"  # in a scratch object's __dict__; no attribute can have this name
-
-
-def _package_of(value: Any) -> str:
-    return type(value).__module__.partition(".")[0]
 
 
 @functools.cache
@@ -75,7 +72,7 @@ class _Copier:
             return types.SimpleNamespace(**self.copy(vars(value)))
         if isinstance(value, _GENERATORS) or type(value).__name__ in ("MjModel", "MjData"):
             return copy.deepcopy(value)
-        if isinstance(value, gymnasium.Env) or _package_of(value) in self._packages:
+        if isinstance(value, gymnasium.Env) or package_of(type(value)) in self._packages:
             return self._copy_object(value)
         return value
 
@@ -124,5 +121,5 @@ def goal_function(env: Any, name: str) -> GoalFunction | None:
     function: GoalFunction | None = make.method(env, name)
     if not isinstance(function, types.MethodType):  # such as a server's, whose environment is elsewhere
         return function
-    packages = {_package_of(function.__self__), _package_of(env.unwrapped)} - {"builtins"}
+    packages = {package_of(type(function.__self__)), package_of(type(env.unwrapped))} - {"builtins"}
     return _OnScratchCopy(function, packages)

@@ -225,12 +225,17 @@ def test_ant_mazes_goal_stays_where_it_is():
 # Global random generators
 
 
-def gust():
-    return np.random.normal() + random.gauss(0, 1)
+def gust(normal=np.random.normal, gauss=random.gauss):
+    """As default arguments, the generators' functions are not seen in the bytecode."""
+    return normal() + gauss(0, 1)
+
+
+def rare_gust():
+    return random.random()
 
 
 class Windy(Point):
-    """It draws as it is made, as it is reset and as it steps, through a function that is not a method."""
+    """It draws as it is made, as it is reset and as it steps."""
 
     def __init__(self):
         super().__init__()
@@ -249,7 +254,7 @@ class Windy(Point):
 class RarelyWindy(Point):
     def step(self, action):
         if self.time == 14:
-            self.position += random.random()
+            self.position += rare_gust()
         return super().step(action)
 
 
@@ -292,30 +297,31 @@ def last_positions(envs, steps=15):
 
 
 def test_a_rare_draw_is_seeded_however_many_copies_there_are():
-    many = last_positions([RarelyWindy() for _ in range(100)])
+    many = last_positions([RarelyWindy() for _ in range(20)])
     assert many[:2] == last_positions([RarelyWindy(), RarelyWindy()])
 
 
 def test_a_late_draw_that_could_not_be_foreseen_is_reported():
     class Late(Point):
         def step(self, action):
-            if self.time > 1200:
+            if self.time > 200:
                 self.position += gust()
             return super().step(action)
 
     with pytest.warns(UserWarning, match="began to draw from np.random or random late"):
-        last_positions([Late()], steps=2000)
+        last_positions([Late()], steps=1200)
 
 
 def test_other_environments_are_soon_stepped_without_swapping_generators():
     class Observer(Point):
         def step(self, action):
-            self.saw_callers_state = GlobalState.current() == callers
+            self.saw_callers_state = current() == callers
             return super().step(action)
 
-    callers = GlobalState.current()
+    current = GlobalState.current
+    callers = current()
     env = Observer()
-    last_positions([env], steps=1100)
+    last_positions([env], steps=110)
     assert env.saw_callers_state
 
 

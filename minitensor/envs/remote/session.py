@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +12,8 @@ from minitensor.checks import whole_number
 from minitensor.envs import make
 from minitensor.envs.copies import Copies
 from minitensor.envs.episodes import Transition, take_step
+from minitensor.envs.global_random import PrivateGenerators, usage_of
+from minitensor.envs.goal_functions import goal_function
 from minitensor.envs.origin import Origin
 from minitensor.envs.remote import wire
 from minitensor.envs.remote.channel import Channel
@@ -26,7 +30,7 @@ def description(env: make.Env) -> dict[str, Any]:
     goal_functions = []
     if make.method(env, "compute_reward"):
         goal_functions.append("compute_reward")
-    compute_terminated = make.method(env, "compute_terminated")
+    compute_terminated = goal_function(env, "compute_terminated")
     if compute_terminated and reads_arguments(compute_terminated):  # a constant is not worth a round trip
         goal_functions.append("compute_terminated")
     return {
@@ -57,16 +61,20 @@ class _Session:
         self._stack = stack
         self._env: Any = origin.env
         self._copies: Copies | None = None
+        self._generators = PrivateGenerators(usage_of(origin.env))
+        self._generators.seed(secrets.randbits(32))  # for a client that never gives a seed
 
     def reset(self, seed: int | None, options: Any) -> list[Any]:
-        if options is None:  # some environments' reset() has no such argument
-            observation, info = self._env.reset(seed=seed)
-        else:
-            observation, info = self._env.reset(seed=seed, options=options)
+        reset = functools.partial(self._env.reset, seed=seed)
+        if options is not None:  # some environments' reset() has no such argument
+            reset = functools.partial(reset, options=options)
+        if isinstance(seed, int):
+            self._generators.seed(seed)
+        observation, info = self._generators.call(reset)
         return [observation, kept(info)]
 
     def step(self, action: Any) -> list[Any]:
-        return _outcome(take_step(self._env, None, action))
+        return _outcome(self._generators.call(take_step, self._env, None, action))
 
     def render(self) -> Any:
         return self._env.render()
@@ -88,7 +96,9 @@ class _Session:
     def goals(self, name: str, calls: list[list[Any]]) -> list[Any]:
         if name not in wire.GOAL_FUNCTIONS:
             raise ValueError(f"{name!r} is not a goal function")
-        function = make.method(self._env, name)
+        function: Any = goal_function(self._env, name)
+        if hasattr(function, "for_each"):
+            return list(function.for_each(calls))
         return [function(*arguments) for arguments in calls]
 
 
