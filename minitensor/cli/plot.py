@@ -25,7 +25,10 @@ def run(args: argparse.Namespace) -> None:
     from minitensor.rl.configuration import FREE
     from minitensor.runs import plots
 
-    groups = plots.find_groups(args.runs, ignored={*FREE, "seed"} - {"backend"})
+    ignored = {*FREE, "seed"} - {"backend"}  # runs on two backends are compared, not pooled
+    groups = plots.find_groups(args.runs, ignored)
+    x = "step" if args.x == "steps" else args.x
+    y = args.y or plots.default_column(groups)
     out = args.out or args.runs[0] / "plot.png"
-    plots.draw(groups, "step" if args.x == "steps" else args.x, args.y or plots.default_column(groups), out)
+    plots.draw(groups, x, y, out)
     print(f"wrote {out}")

@@ -34,18 +34,14 @@ def _in_interactive_shell() -> bool:
     return "SLURM_PTY_PORT" in os.environ and not is_the_task and os.isatty(0)
 
 
-def _place() -> tuple[int, int] | None:
+def launched() -> tuple[int, int]:
+    """This process's rank and the number of ranks, as the launcher says."""
     if _in_interactive_shell():
-        return None
+        return 0, 1
     for size, rank in _VARIABLES.items():
         if os.environ.get(size, "").isdecimal() and os.environ.get(rank, "").isdecimal():
             return int(os.environ[rank]), int(os.environ[size])
-    return None
-
-
-def launched() -> tuple[int, int]:
-    """This process's rank and the number of ranks, as the launcher says."""
-    return _place() or (0, 1)
+    return 0, 1
 
 
 def output_is_relayed() -> bool:
