@@ -6,6 +6,8 @@ import json
 import os
 import re
 import shutil
+import tempfile
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -70,21 +72,37 @@ def naming(path: PathLike) -> Iterator[None]:
 
 
 def write_atomically(path: PathLike, write: Callable[[Path], object]) -> None:
-    """`write` fills a draft. A reader sees the old file or the new one, whole, whatever interrupts it."""
-    target = Path(path).resolve()
-    drafts = target.with_name(f".{target.name}.{os.getpid()}{DRAFT_SUFFIX}")
-    try:
-        with naming(path):
-            drafts.mkdir(exist_ok=True)  # a folder, since a library may leave drafts of its own
-            (draft := drafts / target.name).touch()
-            mode = draft.stat().st_mode
+    """`write` fills a draft. A reader sees the old file or the new one, whole, whatever interrupts it.
+
+    A link at `path` is replaced and not followed, since a downloaded folder may hold links to anywhere.
+    """
+    target = Path(path).absolute()
+    with naming(path):
+        # A folder, since a library may leave drafts of its own.
+        drafts = Path(tempfile.mkdtemp(DRAFT_SUFFIX, f".{target.name}.", target.parent))
+        try:
+            draft = drafts / target.name
+            draft.touch()
+            usual_mode = draft.stat().st_mode
             write(draft)
-            draft.chmod(mode)
+            _set_mode(draft, usual_mode, target.parent)
             with open(draft, "rb+") as file:
                 os.fsync(file.fileno())
             os.replace(draft, target)
-    finally:
-        shutil.rmtree(drafts, ignore_errors=True)
+        finally:
+            shutil.rmtree(drafts, ignore_errors=True)
+
+
+def _set_mode(draft: Path, mode: int, folder: Path) -> None:
+    """A library may have made the draft private. Some cluster file systems refuse chmod."""
+    try:
+        draft.chmod(mode)
+    except OSError as error:
+        warnings.warn(
+            f"cannot set the permissions of files in {folder} ({error.strerror}), so other users may be "
+            "unable to read them",
+            stacklevel=1,
+        )
 
 
 def _checksum(arrays: Mapping[str, Array], header: Mapping[str, Any]) -> int:

@@ -90,7 +90,8 @@ def folder_of(args: argparse.Namespace) -> Path:
 
 
 def environment_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
-    from minitensor.runs.settings_file import read_settings
+    """The environment to make, and its arguments. What only the run's settings file names is checked."""
+    from minitensor.runs.settings_file import check_environment, read_settings
 
     arguments = env_arguments(args)
     saved = {} if Path(args.run).is_file() and args.env else read_settings(folder_of(args))
@@ -101,7 +102,11 @@ def environment_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
             f"{args.run} was trained on an environment made in Python, which has no importable name: "
             "name it with --env ID or --env module:function"
         )
-    return saved["env_id"], saved.get("env", {}) | arguments
+    from_file = saved.get("env", {})
+    if isinstance(from_file, dict):
+        from_file = {key: value for key, value in from_file.items() if key not in arguments}
+    check_environment(folder_of(args), saved["env_id"], from_file, user_named_it=bool(args.env))
+    return saved["env_id"], from_file | arguments
 
 
 def seeds_of(args: argparse.Namespace) -> tuple[int, int]:

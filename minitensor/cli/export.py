@@ -30,6 +30,7 @@ def run(args: argparse.Namespace) -> None:
     from minitensor.policy.policy import check_fits
     from minitensor.runs.policy_file import load_policy
     from minitensor.runs.progress import scores
+    from minitensor.runs.settings_file import read_settings
 
     policy, env_name = load_policy(args.run), ""
     for wrapper, scaled in policy.statistics_wrappers.items():
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     if out.suffix in (".safetensors", ".toml", ".csv"):
         raise ValueError(f"{out} is named like one of a run's own files: end it in {_SUFFIXES[args.format]}")
     with contextlib.suppress(OSError, ValueError):  # it is only for a comment
-        env_name = str(arguments.environment_of(args)[0])
+        env_name = args.env or str(read_settings(arguments.folder_of(args)).get("env_id", ""))
     render = (onnx_model if args.format == "onnx" else c_header).render
     kinds = ["float32", "int8"] if args.int8 else ["float32"]
     name = identifier(out.stem, "policy")

@@ -1,4 +1,4 @@
-"""What a run is to do: the defaults, then the preset, then a file, then the arguments."""
+"""What a run is to do: the defaults, then the preset or a resumed run's settings, a file, the arguments."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import dataclasses
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from minitensor import state
@@ -23,7 +23,8 @@ from minitensor.rl.agents.agent import Agent
 from minitensor.rl.agents.ddpg import DDPG
 from minitensor.rl.algorithms import ALGORITHMS, agent_for, agent_named, groups_of, names_of, preset_tables_of
 from minitensor.rl.schedule import LoopSettings, TunerSettings
-from minitensor.runs.settings_file import can_be_saved, read_config
+from minitensor.runs import migrations
+from minitensor.runs.settings_file import CUSTOM_NETWORKS, can_be_saved, check_environment, read_versioned
 
 # How a run is carried out. Each is None unless given.
 EXECUTION = {
@@ -70,6 +71,10 @@ class Plan(NamedTuple):
         return [group.among(self.values) for group in groups_of(self.agent_class)]
 
 
+def defaults_of(agent: type[Agent]) -> dict[str, Any]:
+    return {field.name: field.default for group in groups_of(agent) for field in dataclasses.fields(group)}
+
+
 def _flattened(config: dict[str, Any], env: make.EnvSource | None) -> dict[str, Any]:
     """A file's [env] table as `env.key` settings. They are dropped if they were for another environment."""
     arguments = config.pop("env", {})
@@ -110,18 +115,30 @@ def _check(values: dict[str, Any], agent: type[Agent] | None, reason: str = "") 
 
 
 class Configuration:
-    """Every name and value is checked here, before anything is made."""
+    """Every name and value is checked here, before anything is made.
+
+    `networks` names those that were given in Python. `resumed` has the settings of the run that goes on.
+    """
 
     def __init__(
-        self, env: make.EnvSource | None, config: state.PathLike | None, given: Mapping[str, Any]
+        self,
+        env: make.EnvSource | None,
+        config: state.PathLike | None,
+        given: Mapping[str, Any],
+        networks: Collection[str] = (),
+        resumed: Mapping[str, Any] | None = None,
     ) -> None:
         optional = ("algo", "preset", "demos", "steps", "seed", *EXECUTION)
         self._given = {
             name: value for name, value in given.items() if value is not None or name not in optional
         }
         self._named = agent_named(self._given["algo"]) if "algo" in self._given else None
-        self._config, self._from_file = config, {} if config is None else read_config(config)
+        self._config = config
+        self._from_file, self._file_format = ({}, None) if config is None else read_versioned(config)
+        self._networks = sorted(networks)
+        self._resumed = dict(resumed or {})
         with self._blaming_the_file():
+            self._check_networks(self._from_file.pop(CUSTOM_NETWORKS, []))
             self._from_file = _flattened(self._from_file, env)
             if self._named is None and "algo" in self._from_file:
                 self._named = agent_named(self._from_file["algo"])
@@ -129,8 +146,13 @@ class Configuration:
         self._values = values = self._from_file | self._given
         self.env = (values.get("env_id") or None) if env is None else env
         self.arguments = {name[4:]: value for name, value in values.items() if name.startswith("env.")}
-        self.seed: int = LoopSettings.among(values).seed
-        self.preset = values.get("preset", "default")
+        if config is not None:
+            from_file = {
+                key: value for key, value in self.arguments.items() if f"env.{key}" not in self._given
+            }
+            check_environment(config, make.name_of(self.env or ""), from_file, user_named_it=env is not None)
+        self.preset = values.get("preset", self._resumed.get("preset", "default"))
+        self.seed: int = LoopSettings.among(self._resumed | values).seed
         if not isinstance(demos := values.get("demos", ""), str | os.PathLike):
             raise TypeError(f"demos must be a dataset's folder or id, got {demos!r}")
         self.demos = str(folder_of(demos)) if demos else ""
@@ -142,6 +164,38 @@ class Configuration:
             yield
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self._config}: {error}") from None
+
+    def _check_networks(self, needed: Any) -> None:
+        if not isinstance(needed, list):
+            raise TypeError(f"{CUSTOM_NETWORKS} must be a list, got {needed!r}")
+        for name in needed:
+            if name not in self._networks:
+                raise ValueError(
+                    f"that run's {name} was given in Python, and a file cannot hold it: "
+                    f"pass it again, as rl.train(config=..., {name}=...)"
+                )
+
+    def _unnamed_values(
+        self, agent: type[Agent], env_name: str, resumed: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """For the settings that nobody names: a resumed run's own, or else the preset's."""
+        values = dict(getattr(agent, "replay_defaults", {}))
+        tables = [*preset_tables_of(agent), *["with_demos"] * bool(self.demos and issubclass(agent, DDPG))]
+        values |= load_preset(self.preset, env_name, tables)
+        defaults = defaults_of(agent)
+        algo = agent.__name__.lower()
+        kept: dict[str, Any] = {}
+        if resumed.get("algo") == algo:
+            kept = {name: resumed[name] for name in defaults if name in resumed}
+            kept |= migrations.lacking_settings(resumed, defaults)
+        elif self._file_format is not None and self._from_file.get("algo") == algo:
+            lacking = migrations.lacking_settings(self._from_file, defaults)
+            kept = {name: lacking[name] for name in lacking if not migrations.was_in_first_release(name)}
+        if not agent.__init__.__module__.startswith("minitensor."):
+            # A subclass's constructor may pass some settings itself, and cannot be given them twice.
+            for name in set(agent.settings_type.names()) - values.keys():
+                kept.pop(name, None)
+        return values | kept
 
     def _check_both(self, agent: type[Agent] | None, reason: str = "") -> None:
         with self._blaming_the_file():
@@ -158,7 +212,14 @@ class Configuration:
         agent, reason, env_name, copies = self._named or ALGORITHMS["ddpg"], "", "", None
         if env is not None:
             env_name, copies = make.id_of(single), make.fixed_copies(self.required_env(), env)
-        if self._named is None and (algo := algo_of_preset(self.preset)):
+        # With another environment or preset it is another run, which is refused once it has been compared.
+        is_same_run = (
+            self._resumed.get("environment") == env_name and self._resumed.get("preset") == self.preset
+        )
+        resumed = self._resumed if is_same_run else {}
+        if self._named is None and resumed.get("algo") in ALGORITHMS:
+            agent, reason = ALGORITHMS[resumed["algo"]], "the run in this folder"
+        elif self._named is None and (algo := algo_of_preset(self.preset)):
             agent, reason = ALGORITHMS[algo], f"the preset {self.preset}"
         elif self._named is None and env is not None:
             agent, reason = agent_for(*make.spaces(env), bool(self.demos))
@@ -168,9 +229,7 @@ class Configuration:
                 f"envs={self._values['envs']}, but the environment given has {copies}. For another number, "
                 "give an id or a function that makes one environment"
             )
-        values = dict(getattr(agent, "replay_defaults", {}))
-        tables = [*preset_tables_of(agent), *["with_demos"] * bool(self.demos and issubclass(agent, DDPG))]
-        values |= load_preset(self.preset, env_name, tables) | self._values
+        values = self._unnamed_values(agent, env_name, resumed) | self._values
         values |= {"envs": copies} if copies else {}
         if rollout := getattr(agent.settings_type.among(values), "rollout", 0):
             envs = LoopSettings.among(values).envs  # every step of a rollout must come from the same policy
@@ -196,6 +255,7 @@ class Configuration:
             "algo": plan.algo,
             "preset": self.preset,
             **({"demos": self.demos} if self.demos else {}),
+            **({CUSTOM_NETWORKS: self._networks} if self._networks else {}),
         }
         values = {name: value for group in plan.groups() for name, value in dataclasses.asdict(group).items()}
         values |= {name: value for name, value in dataclasses.asdict(as_built).items() if name != "rollout"}

@@ -64,7 +64,9 @@ class LockstepLoop(Loop):
 
     def _take(self, most: int) -> int:
         feed = self._feed
+        self.is_collecting = True
         steps = feed.take(most)
+        self.is_collecting = False
         self._lap("waiting")  # for workers, and for whatever the caller did: files, the display, a callback
         self._clock.take_from(None if feed.in_background else "waiting", feed.seconds)
         self.agent._observe_steps(steps)

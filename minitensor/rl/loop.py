@@ -18,6 +18,7 @@ from minitensor.processes.ranks import Ranks, share_of
 from minitensor.processes.workers import WorkerError
 from minitensor.rl.agents.agent import Agent
 from minitensor.rl.schedule import LoopSettings
+from minitensor.runs.failures import error_for_exit
 from minitensor.runs.metrics import ACTIVITIES, Metrics
 
 _COUNTERS = ("step", "_reported_at", "_evaluated_at")
@@ -68,6 +69,7 @@ class Loop(ABC):
         self._doing = 0  # the step that an error belongs to
         self.signal = 0  # that another process has had, and which asks the run to stop
         self.between_steps = False  # whether a step is over and the next not begun
+        self.is_collecting = False  # whether it waits for steps, with nothing half stored or half learnt
         # Thousands of copies pass many multiples of these in one step of each.
         self._log_every, self._eval_every, self.checkpoint_every = (
             every and max(every, settings.envs)
@@ -117,6 +119,8 @@ class Loop(ABC):
                 self._advance()
                 self._doing, self.between_steps = self.step, True
                 row = self._report()
+            except SystemExit as stop:
+                raise error_for_exit(stop) from stop
             except (ValueError, FloatingPointError, WorkerError) as error:
                 error.args = (f"at step {self._doing:,}: {error}",)
                 raise

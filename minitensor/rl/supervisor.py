@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from minitensor.envs.make import is_address
 from minitensor.policy.policy import Policy
 from minitensor.processes.stopping import deferred_signals
 from minitensor.rl.configuration import FREE
 from minitensor.rl.loop import Loop, passes
-from minitensor.runs import checkpoint
+from minitensor.runs import checkpoint, failures, resuming
 from minitensor.runs.folder import CHECKPOINT_FILE, POLICY_FILE, abandon
 from minitensor.runs.metrics import Metrics, MetricsLog
 from minitensor.runs.progress import display
@@ -26,7 +25,9 @@ _ASKED = 1000  # by the callback, as a reason to stop; the others are signals' n
 _STOPPING = "stopping, with a checkpoint. Ctrl-C again stops at once, without one"
 
 
-def _follow(loop: Loop, on_row: Callable[[Metrics], bool], save: Callable[[], object]) -> None:
+def _follow(
+    loop: Loop, on_row: Callable[[Metrics], bool], save: Callable[[], object], may_save: Callable[[], bool]
+) -> None:
     """Every rank takes this path, so that they save and stop at the same steps."""
     ranks, before = loop.ranks, loop.step
     with deferred_signals("" if ranks.rank else _STOPPING) as signals:
@@ -36,7 +37,7 @@ def _follow(loop: Loop, on_row: Callable[[Metrics], bool], save: Callable[[], ob
             reason = ranks.largest(signals[0] if signals else loop.signal or _ASKED * asked)
             if reason or loop.step == loop.settings.steps:
                 break
-            if passes(loop.checkpoint_every, before, loop.step):
+            if passes(loop.checkpoint_every, before, loop.step) and ranks.largest(int(may_save())):
                 save()
             before = loop.step
         elsewhere = reason not in (0, _ASKED) and not signals  # only another rank has had the signal
@@ -59,7 +60,7 @@ def assist(loop: Loop) -> None:
         loop.checkpoint()
     loop.agent._backend.load_kernels()
     loop.ranks.largest(0)
-    _follow(loop, lambda _: False, loop.checkpoint)
+    _follow(loop, lambda _: False, loop.checkpoint, lambda: False)
 
 
 class Supervisor:
@@ -70,21 +71,20 @@ class Supervisor:
         folder: Path,
         loop: Loop,
         saved: Mapping[str, Any],
-        identity: Mapping[str, Any],
+        identity: checkpoint.Identity,
+        defaults: Mapping[str, Any],
         statistics_wrappers: Mapping[str, str],
     ) -> None:
         self._statistics_wrappers = statistics_wrappers
         self._folder, self._loop, self._saved, self._identity = folder, loop, saved, identity
         self._rows: list[Metrics] = []
+        self._pacer = checkpoint.Pacer(folder)
         found = checkpoint.read(folder)
         self._is_new = found is None
         loop.ranks.largest(not self._is_new)  # which tells the others
         if found is None:
             return
-        # A server may move, and an environment made in Python has no name.
-        names = found.settings.get("env_id"), identity["env_id"]
-        named_twice = all(names) and not any(map(is_address, names))
-        checkpoint.check_same(folder, found.settings, identity, FREE if named_twice else (*FREE, "env_id"))
+        resuming.check_same_run(folder, found.identity, identity, defaults, FREE)
         if (done := found.arrays.get("loop.step", 0)) > loop.settings.steps:
             raise ValueError(
                 f"{folder} is already at step {done:,}, past steps={loop.settings.steps:,}: ask for more"
@@ -110,13 +110,8 @@ class Supervisor:
                 self._loop.ranks.largest(0)
                 self._follow(log, callback, progress)
         except BaseException as error:
-            # An error from evaluation, a callback or a server that is gone leaves the loop's state whole.
-            is_whole = self._loop.between_steps or (
-                isinstance(error, ConnectionError) and self._loop.step > 0
-            )
-            if (
-                isinstance(error, Exception) and is_whole and self._loop.ranks.size == 1
-            ):  # others would not join in
+            # Other ranks would not join in a checkpoint.
+            if isinstance(error, Exception) and self._can_save_after(error) and self._loop.ranks.size == 1:
                 with contextlib.suppress(Exception):
                     self._save_progress()
             if self._is_new and not self._rows:  # so that the folder is free for other settings
@@ -126,6 +121,16 @@ class Supervisor:
                     self._save_policy()  # the fault lay elsewhere, so the weights are worth keeping
             raise
         return self._rows
+
+    def _can_save_after(self, error: Exception) -> bool:
+        """An error from evaluation, a callback or the environment leaves the loop's state whole."""
+        loop = self._loop
+        if loop.between_steps:
+            return True
+        if isinstance(error, ConnectionError):
+            return loop.step > 0
+        has_work = bool(self._rows) or not self._is_new
+        return has_work and loop.is_collecting and failures.is_from_outside(error)
 
     def _follow(self, log: MetricsLog, callback: Callback | None, progress: bool) -> None:
         def on_row(row: Metrics) -> bool:
@@ -139,7 +144,7 @@ class Supervisor:
             return isinstance(answer, bool | np.bool_) and bool(answer)
 
         with display(self._loop.settings.steps, log.rows) if progress else contextlib.nullcontext() as show:
-            _follow(self._loop, on_row, self._save_progress)
+            _follow(self._loop, on_row, self._save_progress, self._pacer.is_ready)
 
     def _check_sound(self) -> None:
         """A loss is measured before its update, so the last update may have diverged unseen."""
@@ -159,7 +164,8 @@ class Supervisor:
         self.policy().save(self._folder / POLICY_FILE)
 
     def _save_checkpoint(self) -> None:
-        checkpoint.write(self._folder, self._identity, self._loop.checkpoint(), self._rows)
+        with self._pacer.saving():
+            checkpoint.write(self._folder, self._identity, self._loop.checkpoint(), self._rows)
 
     def _save_progress(self) -> None:
         self._save_policy()

@@ -28,7 +28,7 @@ from minitensor.rl.agents.agent import Agent
 from minitensor.rl.agents.bc import BC
 from minitensor.rl.agents.off_policy import OffPolicyAgent
 from minitensor.rl.algorithms import ReplaySettings
-from minitensor.rl.configuration import Configuration, Plan
+from minitensor.rl.configuration import Configuration, Plan, defaults_of
 from minitensor.rl.loop import Loop
 from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.replay.ring import Replay
@@ -42,6 +42,8 @@ from minitensor.rl.schedule import (
 )
 from minitensor.rl.supervisor import Callback
 from minitensor.runs import folder as run_folder
+from minitensor.runs import resuming
+from minitensor.runs.checkpoint import Identity
 from minitensor.runs.metrics import Metrics
 from minitensor.spaces.actions import actions_of
 from minitensor.spaces.observations import Observations
@@ -169,6 +171,7 @@ def train(
     `config`, then the arguments; one named "env.key" is passed to the environment. Without `algo`, the
     spaces choose the agent. One with a replay buffer uses hindsight wherever there are goals. `callback` gets
     each row of metrics, and stops the run by returning True. `demos` names a Minari dataset to learn from.
+    A run that is resumed keeps its own algorithm and settings, where none is named.
 
     In a process that mpiexec or srun started, all the ranks train one agent, unless `mpi` is false.
     """
@@ -176,7 +179,9 @@ def train(
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of a row of metrics, got {callback!r}")
         networks = {name: settings.pop(name) for name in ("actor", "critic") if name in settings}
-        given = Configuration(env, config, {"algo": algo, "steps": steps, "seed": seed, **settings})
+        named = {"algo": algo, "steps": steps, "seed": seed, **settings}
+        custom = [name for name, network in networks.items() if network is not None]
+        given = Configuration(env, config, named, custom, resuming.saved_settings(out, ranks))
         options, source = dict(given.execution), given.required_env()
         backend = selection.current() if (name := options.pop("backend")) is None else selection.named(name)
         workers = options.pop("workers")
@@ -209,7 +214,11 @@ def train(
         identity |= {"demonstrations": agent._demonstrated} if given.demos else {}
         identity |= {f"env.{key}": value for key, value in given.arguments.items()}
         stack.enter_context(run_folder.claimed(folder))
-        supervising = supervisor.Supervisor(folder, loop, saved, identity, statistics)
+        spaces = resuming.describe_spaces(*make.spaces(opened))
+        run = Identity(identity, spaces, resuming.describe_spec(opened, single))
+        supervising = supervisor.Supervisor(
+            folder, loop, saved, run, defaults_of(plan.agent_class), statistics
+        )
         if progress:
             print(_heading(loop, plan, ranks.size, workers, folder), flush=True)
         metrics = supervising.run(callback, progress)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,32 +14,40 @@ import numpy as np
 
 from minitensor import state
 from minitensor.runs import migrations
-from minitensor.runs.folder import CHECKPOINT_FILE, SETTINGS_FILE
+from minitensor.runs.folder import CHECKPOINT_FILE
 from minitensor.runs.metrics import COUNTS, Metrics
+
+_SMALL_BYTES = 4 * 2**20
+_TRAINING_PER_SAVING = 20  # seconds of training for each second that a large checkpoint takes
+
+
+class Identity(NamedTuple):
+    """What must be the same for a run to go on from a checkpoint. None stands for unknown."""
+
+    settings: dict[str, Any]
+    spaces: dict[str, Any] | None
+    spec: dict[str, Any] | None  # the environment's arguments and wrappers
 
 
 class Checkpoint(NamedTuple):
-    settings: dict[str, Any]
+    identity: Identity
     arrays: state.StateDict
     rows: list[Metrics]
 
 
-def _as_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+def as_json(value: Any) -> Any:
     """An argument that JSON cannot hold is known by its values, or failing that by its type."""
 
-    def stand_in(value: Any) -> Any:
-        return value.tolist() if isinstance(value, np.ndarray | np.generic) else f"<{type(value).__name__}>"
+    def stand_in(part: Any) -> Any:
+        return part.tolist() if isinstance(part, np.ndarray | np.generic) else f"<{type(part).__name__}>"
 
-    plain: dict[str, Any] = json.loads(json.dumps(settings, default=stand_in, skipkeys=True))
-    return plain
+    return json.loads(json.dumps(value, default=stand_in, skipkeys=True))
 
 
-def write(
-    folder: Path, settings: Mapping[str, Any], arrays: state.StateDict, rows: Sequence[Metrics]
-) -> None:
+def write(folder: Path, identity: Identity, arrays: state.StateDict, rows: Sequence[Metrics]) -> None:
     table = np.array([list(row.values()) for row in rows], np.float64)  # None becomes NaN
-    header = {"checkpoint": {"settings": _as_json(settings), "metrics": list(rows[0]) if rows else []}}
-    state.write_file(folder / CHECKPOINT_FILE, {**arrays, "metrics": table}, header)
+    run = as_json(identity._asdict()) | {"metrics": list(rows[0]) if rows else []}
+    state.write_file(folder / CHECKPOINT_FILE, {**arrays, "metrics": table}, {"checkpoint": run})
 
 
 def read(folder: Path) -> Checkpoint | None:
@@ -51,33 +61,45 @@ def read(folder: Path) -> Checkpoint | None:
 
     try:
         arrays, header = migrations.checkpoint(arrays, header, folder)
-        names, table = header["checkpoint"]["metrics"], arrays.pop("metrics")
-        rows = (
-            [{n: cell(n, v) for n, v in zip(names, row, strict=True)} for row in table.tolist()]
-            if table.size
-            else []
-        )
-        return Checkpoint(dict(header["checkpoint"]["settings"]), arrays, rows)
+        run = header["checkpoint"]
+        table = arrays.pop("metrics")
+        rows = [
+            {name: cell(name, value) for name, value in zip(run["metrics"], row, strict=True)}
+            for row in table.tolist()
+        ]
+        return Checkpoint(Identity(dict(run["settings"]), run["spaces"], run["spec"]), arrays, rows)
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not a checkpoint: {error!r}") from None
 
 
-def check_same(
-    folder: Path, saved: Mapping[str, Any], settings: Mapping[str, Any], free: Collection[str]
-) -> None:
-    """Refuse to go on with other settings than the run's own, except for the `free` ones."""
-    now = _as_json(settings)
+def read_settings(folder: Path) -> dict[str, Any]:
+    """From the header alone. Empty if there is no checkpoint, or if it is damaged, which `read` reports."""
+    try:
+        header = state.read_header(folder / CHECKPOINT_FILE)
+        return migrations.settings(header["checkpoint"]["settings"], header["format"])
+    except (OSError, KeyError, TypeError, ValueError):
+        return {}
 
-    def text(side: Mapping[str, Any], name: str) -> str:
-        return json.dumps(side[name]) if name in side else "not given"
 
-    names = [
-        name for name in {**saved, **now} if name not in free and saved.get(name, ...) != now.get(name, ...)
-    ]
-    names = ["algo"] if "algo" in names else names  # the rest follow from it
-    changes = [f"{name} was {text(saved, name)}, now {text(now, name)}" for name in names]
-    if changes:
-        raise ValueError(
-            f"{folder} holds a run with other settings: {'; '.join(changes)}. "
-            f"To go on with it, use --config {folder / SETTINGS_FILE}; to start anew, choose another folder"
-        )
+class Pacer:
+    """Skips periodic checkpoints that would take more than about 5% of a run's time.
+
+    A checkpoint grows with the replay buffer, so at a fixed interval their total time would grow with the
+    square of the run's length. Small ones are never skipped.
+    """
+
+    def __init__(self, folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self._path = folder / CHECKPOINT_FILE
+        self._clock = clock
+        self._ready_at = -math.inf
+
+    def is_ready(self) -> bool:
+        return self._clock() >= self._ready_at
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        began = self._clock()
+        yield
+        ended = self._clock()
+        if self._path.stat().st_size > _SMALL_BYTES:
+            self._ready_at = ended + _TRAINING_PER_SAVING * (ended - began)

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,6 +28,12 @@ def new_folder(name: str) -> Path:
             (folder := Path("runs", f"{name}-{number}" if number > 1 else name)).mkdir()
             break
     return folder
+
+
+def remove_link(path: Path) -> None:
+    """Before writing to `path`. A downloaded folder may hold links to anywhere."""
+    if path.is_symlink():
+        path.unlink()
 
 
 def _lock(descriptor: int) -> None:
@@ -54,6 +61,7 @@ def claimed(out: PathLike) -> Iterator[Path]:
             f"{out} already holds a run's {found[0]}, with no {CHECKPOINT_FILE} to go on from: "
             "choose another folder, so that nothing is overwritten"
         )
+    remove_link(folder / _LOCK_FILE)
     with open(folder / _LOCK_FILE, "ab") as lock:
         try:
             _lock(lock.fileno())
@@ -61,9 +69,14 @@ def claimed(out: PathLike) -> Iterator[Path]:
             raise RuntimeError(
                 f"another process is training in {out}: wait for it, or choose another folder"
             ) from None
+        except OSError as error:  # many cluster file systems have no locks
+            warnings.warn(
+                f"cannot lock {out} ({error.strerror}): make sure that no other process trains in it",
+                stacklevel=3,
+            )
         for name in _FILES:  # what a killed process was in the middle of writing
             for draft in folder.glob(f".{name}.*{DRAFT_SUFFIX}"):
-                shutil.rmtree(draft)
+                shutil.rmtree(draft, ignore_errors=True)
         yield folder
 
 

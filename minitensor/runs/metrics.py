@@ -11,7 +11,7 @@ from typing import Any
 
 from minitensor import state
 from minitensor.checks import needs_extra
-from minitensor.runs.folder import METRICS_FILE
+from minitensor.runs.folder import METRICS_FILE, remove_link
 
 Metrics = dict[str, float | None]  # None where nothing was measured
 _OUR_EVENTS = ".minitensor"
@@ -35,6 +35,7 @@ class MetricsLog:
         self.rows = list(rows)
         if tensorboard:
             writer = needs_extra("tensorboardX", "viz", "logging for TensorBoard").SummaryWriter
+            remove_link(folder / "tensorboard")
             for earlier in (folder / "tensorboard").glob(f"events.out.tfevents.*{_OUR_EVENTS}"):
                 earlier.unlink()
             self._board = writer(str(folder / "tensorboard"), flush_secs=5, filename_suffix=_OUR_EVENTS)

@@ -7,7 +7,8 @@ today's format.
 | Version | Change |
 | --- | --- |
 | 1 | the first release |
-| 2 | a policy holds ops, not layers; a checkpoint describes its spaces, and a ready-made environment's spec |
+| 2 | a policy holds ops, not layers; a checkpoint describes its spaces and its environment's spec |
+| | settings.toml lists the networks that were given in Python |
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from typing import Any
 from minitensor import state
 from minitensor.nn.layer import Layer
 from minitensor.runs import policy_format_1
-from minitensor.runs.folder import POLICY_FILE
+from minitensor.runs.folder import CHECKPOINT_FILE, POLICY_FILE
 
 Header = dict[str, Any]
 
@@ -72,6 +73,22 @@ def policy(arrays: state.StateDict, header: Header, actor: Layer | None) -> tupl
 def settings(saved: Mapping[str, Any], version: int) -> dict[str, Any]:
     """Saved settings under today's names and meanings. None has changed since format 1."""
     return dict(saved)
+
+
+def custom_networks(folder: Path) -> list[str]:
+    """Format 1 did not say if the actor was the user's own, but its layers in the policy file tell."""
+    try:
+        saved = state.read_header(folder / CHECKPOINT_FILE)["checkpoint"]["settings"]
+        header = state.read_header(folder / POLICY_FILE)
+        if header["format"] != 1 or "dueling" in saved:  # DQN and Rainbow have no actor
+            return []
+        layers = header["policy"]["actor"].get("layers", [])
+        hidden = [layer for layer in layers if layer["layer"] == "Linear"][:-1]
+        is_usual = bool(layers) and [layer["out_features"] for layer in hidden] == saved["hidden"]
+        is_usual = is_usual and all(layer["layer"] != "custom" for layer in layers)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return []
+    return [] if is_usual else ["actor"]
 
 
 def lacking_settings(saved: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ import tomli_w
 from minitensor import state
 from minitensor.config.parsing import parse_settings
 from minitensor.runs import migrations
-from minitensor.runs.folder import SETTINGS_FILE
+from minitensor.runs.folder import CHECKPOINT_FILE, METRICS_FILE, POLICY_FILE, SETTINGS_FILE
 
+CUSTOM_NETWORKS = "custom_networks"  # lists those that were given in Python, which a file cannot hold
 _MAX_BYTES = 4 * 2**20
 
 
@@ -38,9 +39,20 @@ def write_settings(folder: Path, settings: Mapping[str, Any]) -> None:
     state.write_atomically(folder / SETTINGS_FILE, lambda draft: draft.write_bytes(text.encode()))
 
 
+def _file_at(path: state.PathLike) -> Path:
+    return Path(path, SETTINGS_FILE) if Path(path).is_dir() else Path(path)
+
+
 def read_config(path: state.PathLike) -> dict[str, Any]:
-    """Any settings file, as Windows editors and shells save it too. A run's folder stands for its own."""
-    path = Path(path, SETTINGS_FILE) if Path(path).is_dir() else Path(path)
+    return read_versioned(path)[0]
+
+
+def read_versioned(path: state.PathLike) -> tuple[dict[str, Any], int | None]:
+    """Any settings file, as Windows editors and shells save it too. A run's folder stands for its own.
+
+    Also returns its format version, which only a file that a run wrote has.
+    """
+    path = _file_at(path)
     with path.open("rb") as file:
         content = file.read(_MAX_BYTES + 1)
     if len(content) > _MAX_BYTES:
@@ -52,15 +64,54 @@ def read_config(path: state.PathLike) -> dict[str, Any]:
         raise ValueError(f"{path} is not text in UTF-8: save it in that encoding ({error})") from None
     except ValueError as error:
         raise ValueError(f'{path} is not valid TOML: {error}. Lines look like: her = "future"') from None
-    version = settings.pop("format", state.FORMAT_VERSION)
-    state.check_format(path, version)
-    settings = migrations.settings(settings, version)
+    version = settings.pop("format", None)
+    if version is not None:
+        state.check_format(path, version)
+        settings = migrations.settings(settings, version)
+    if version == 1 and path.name == SETTINGS_FILE and (networks := migrations.custom_networks(path.parent)):
+        settings[CUSTOM_NETWORKS] = networks
     if isinstance(settings.get("env_none"), list) and isinstance(settings.setdefault("env", {}), dict):
         settings["env"] |= dict.fromkeys(map(str, settings.pop("env_none")))
-    return settings
+    return settings, version
 
 
 def read_settings(folder: state.PathLike) -> dict[str, Any]:
     if not Path(folder, SETTINGS_FILE).is_file():
         raise FileNotFoundError(f"{folder} is not a run's folder: it has no {SETTINGS_FILE}")
     return read_config(folder)
+
+
+def check_environment(path: state.PathLike, name: Any, arguments: Any, *, user_named_it: bool) -> None:
+    """Refuse an environment, or `arguments` for it, that a stranger's settings file could do harm with."""
+    from minitensor.envs import untrusted
+
+    path = _file_at(path)
+    if not isinstance(name, str) or not isinstance(arguments, Mapping):
+        raise TypeError(f"{path}: env_id must be text in quotes, and env a table of its arguments")
+    download = _folder_that_came_with(path)
+    try:
+        if not user_named_it:
+            untrusted.check_name(name, download)
+    except untrusted.UntrustedError as error:
+        raise ValueError(
+            f"{path} may not name the environment {name!r}: {error}. If you trust it, name it yourself: "
+            "as ENV for train, and otherwise with --env"
+        ) from None
+    for key, value in arguments.items():
+        try:
+            untrusted.check_argument(value, name, download)
+        except untrusted.UntrustedError as error:
+            raise ValueError(
+                f"{path} may not give the environment the argument {key!r} = {value!r}: {error}. "
+                "If you trust it, give it yourself, with --set env.KEY=VALUE"
+            ) from None
+
+
+def _folder_that_came_with(path: Path) -> Path | None:
+    """A run's folder may be a download. Any other settings file lies among the user's own code."""
+    folder = path.parent
+    holds_run = any((folder / name).exists() for name in (POLICY_FILE, CHECKPOINT_FILE, METRICS_FILE))
+    lies_elsewhere = folder.resolve() != Path.cwd().resolve()
+    if path.name == SETTINGS_FILE and (holds_run or lies_elsewhere):
+        return folder
+    return None
