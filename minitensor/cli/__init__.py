@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import os
 import re
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import minitensor
@@ -78,6 +79,21 @@ def _flush_or_drop_output() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+@contextlib.contextmanager
+def _environment_errors() -> Iterator[None]:
+    """From the user's code, these two are failures. From ours, they are a signal and a closed stdout."""
+    try:
+        yield
+    except (SystemExit, BrokenPipeError) as error:
+        from minitensor.runs import failures
+
+        if failures.is_ours(error):
+            raise
+        if isinstance(error, SystemExit):
+            raise failures.error_for_exit(error) from error
+        raise ConnectionError(_describe(error)) from error
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     _prepare_streams()
     argv = sys.argv[1:] if argv is None else argv
@@ -88,7 +104,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.path.append(os.getcwd())  # for module:function, with the module beside the user
     warnings.formatwarning = _format_warning
     try:
-        _COMMANDS[args.command].run(args)
+        with _environment_errors():
+            _COMMANDS[args.command].run(args)
         sys.stdout.flush()  # so that a full disk is reported like any other error
     except KeyboardInterrupt:
         from minitensor.processes.launcher import launched

@@ -12,8 +12,13 @@ def is_from_outside(error: BaseException) -> bool:
     """Whether an environment, a worker or a server failed. If a check did, recent steps are suspect."""
     if isinstance(error, ConnectionError | WorkerError) or isinstance(error.__cause__, SystemExit):
         return True
+    return not is_ours(error)
+
+
+def is_ours(error: BaseException) -> bool:
+    """Whether minitensor's own code raised it."""
     place = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
-    return not place.is_relative_to(Path(__file__).parents[1])
+    return place.is_relative_to(Path(__file__).parents[1])
 
 
 def error_for_exit(stop: SystemExit) -> RuntimeError:

@@ -134,7 +134,9 @@ class AsyncLoop(Loop):
         self._account.post()
         _, self._sums = self._ledger.read()
         self._account.clock.lap("communication" if has_worked else "waiting")
+        self.is_collecting = True
         self._crew.check()
+        self.is_collecting = False
         self.signal = signal.SIGTERM * bool(self._sums.signals)
         self.step = self.agent.steps = min(start + int(self._sums.settled), stop)
         self.agent.updates = self._earlier_updates + int(self._sums.updates)
