@@ -49,8 +49,10 @@ def _folder_for(args: argparse.Namespace) -> Path:
     """Also finds a mistake in the command once, and not once for each seed."""
     from minitensor.envs import make
     from minitensor.rl.configuration import Configuration
+    from minitensor.runs import checkpoint
 
-    given = Configuration(args.env, args.config, arguments.settings_in(args))
+    resumed = checkpoint.read_settings(Path(args.out, f"seed-{args.seeds[0]}")) if args.out else {}
+    given = Configuration(args.env, args.config, arguments.settings_in(args), resumed=resumed)
     with make.opened(given.required_env(), given.arguments) as env, make.one_copy(env) as single:
         plan = given.plan(env, single)
     return Path(args.out) if args.out else new_folder(f"{plan.env_name}-{plan.algo}")
