@@ -84,6 +84,7 @@ class Policy:
         """Undoes `describe`, and raises if any op is unsound."""
         observations = Observations.from_description(description["observations"])
         actions = actions_described(description["actions"])
+        trace_format.check_spaces(observations, actions, constants)
         policy = cls(observations, actions, trace_format.described(description["trace"], constants), compile)
         policy.statistics_wrappers = dict(description.get("statistics_wrappers", {}))
         return policy

@@ -12,10 +12,13 @@ from minitensor.backends.dtypes import INT64, DType
 from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op, Operand
 from minitensor.policy.trace import Trace, constant, flat, is_variable, is_whole, overwrites, values, variable
+from minitensor.spaces.actions import Actions
+from minitensor.spaces.observations import Observations
 
 MOST_OPS = 100_000
 MOST_ELEMENTS = 2**27  # that the ops read and write for one row, beyond eight passes over the constants
 MOST_MULTIPLICATIONS = 2**36  # in the matrix products, for one row
+MOST_INPUTS = 2**20  # beyond one for each constant
 _MOST_AXES = 30
 
 _UNARY = ("copy", "negative", "abs", "sign", "sqrt", "exp", "log", "log1p", "tanh", "sin", "cos", "floor")
@@ -60,6 +63,21 @@ def described(description: Mapping[str, Any], constants: state.StateDict) -> Tra
     _check_cost(trace, sum(array.size for array in constants.values()))
     _check_order(trace)
     return trace
+
+
+def check_spaces(observations: Observations, actions: Actions, constants: state.StateDict) -> None:
+    """An export turns the spaces into ops too."""
+    held = sum(array.size for array in constants.values())
+    _require(
+        observations.width <= MOST_INPUTS + held, f"it has {observations.width:,} inputs, which is too many"
+    )
+    for leaf in observations.leaves:
+        count = math.prod(map(_integer, leaf.shape)) if leaf.categories else 0
+        is_sound = len(leaf.categories) == len(leaf.starts) == count
+        _require(
+            is_sound and min([*leaf.shape, *leaf.categories], default=0) >= 0, f"{leaf.name} is malformed"
+        )
+    _require(actions.dtype.kind in "fiub", "its actions are not numbers")
 
 
 def _require(condition: object, fault: str) -> None:

@@ -43,7 +43,10 @@ class _Graph:
         self._onnx = onnx
         self._int8 = int8
         self._latest: dict[Buffer, tuple[str, Shape]] = {}  # a variable's value, and the shape of a row of it
-        self._weights: dict[View, str] = {}
+        # For a variable that was written in parts: those with their sizes, and where each element lies.
+        self._patches: dict[Buffer, tuple[list[tuple[str, int]], Array]] = {}
+        self._constants_read: dict[View, str] = {}
+        self._weights: dict[View, str] = {}  # made from int8
         self._batch = ""  # the value that holds the batch's size
 
     def add(self, kind: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
@@ -84,7 +87,13 @@ class _Graph:
     def read(self, view: View) -> str:
         """(batch, *shape) for a variable, and (*shape) for a constant."""
         if not is_variable(view):
-            return self._constant(values(view))
+            if view not in self._constants_read:
+                self._constants_read[view] = self._constant(values(view))
+            return self._constants_read[view]
+        if view.buffer in self._patches:
+            parts, picks = self._patches.pop(view.buffer)
+            joined = self.add("Concat", *(name for name, _ in parts), axis=1)
+            self._latest[view.buffer] = self.add("Gather", joined, picks, axis=1), picks.shape
         if is_whole(view):
             return self._reshaped(*self._latest[view.buffer], view.shape)
         return self.add("Gather", self.read(flat(view.buffer)), _positions(view), axis=1)
@@ -93,17 +102,18 @@ class _Graph:
         return self.read(view) if is_variable(view) else self._expanded(self.read(view), view.shape)
 
     def _write(self, view: View, x: str) -> None:
+        """A write to part of a variable waits for the next read, which picks from old and new values."""
+        buffer = view.buffer
         if is_whole(view):
-            self._latest[view.buffer] = x, view.shape
+            self._patches.pop(buffer, None)
+            self._latest[buffer] = x, view.shape
             return
-        # Put the new elements after the old ones, and pick from both.
-        size = view.buffer.size
-        both = self.add(
-            "Concat", self.read(flat(view.buffer)), self._reshaped(x, view.shape, (view.size,)), axis=1
-        )
-        picks = np.arange(size, dtype=np.int32)
-        picks[_positions(view).ravel()] = size + np.arange(view.size)
-        self._latest[view.buffer] = self.add("Gather", both, picks, axis=1), (size,)
+        if buffer not in self._patches:
+            old = self.read(flat(buffer))
+            self._patches[buffer] = [(old, buffer.size)], np.arange(buffer.size, dtype=np.int32)
+        parts, picks = self._patches[buffer]
+        picks[_positions(view).ravel()] = sum(size for _, size in parts) + np.arange(view.size)
+        parts.append((self._reshaped(x, view.shape, (view.size,)), view.size))
 
     # Ops
 
