@@ -47,6 +47,8 @@ CASES = {
     "sac": (GOAL, spaces.Box(-2, 2, (2,)), {"agent": mt.rl.SAC}),
     "rainbow": (GOAL, spaces.Discrete(4, start=-1), {"agent": mt.rl.Rainbow, "lr": 1e-5}),
     "gaussian": (GOAL, spaces.Box(-2, 2, (2,)), {"agent": mt.rl.PPO, "rollout": 20}),
+    "scalars": (spaces.Discrete(9, start=4), spaces.Box(-3, 1, ()), {}),
+    "switches": (spaces.MultiDiscrete([3] * 40), spaces.MultiBinary(3), {"agent": mt.rl.PPO, "rollout": 20}),
     "choices": (GOAL, spaces.MultiDiscrete([[2, 5]], start=[[7, 0]]), {"agent": mt.rl.PPO, "rollout": 20}),
 }
 
@@ -119,6 +121,18 @@ def test_c(cli, case, int8):
         np.testing.assert_allclose(y, policy(seen).ravel(), atol=3e-5)
     x[-1], y[:] = np.nan, 7
     assert (library.act(x.ctypes, y.ctypes), set(y)) == (1, {7})
+
+
+def test_a_whole_action_half_way_between_two_is_rounded_as_the_policy_does(cli):
+    bounds = spaces.Box(np.array([0, 1, -1, -2]), np.array([1, 2, 0, -1]), dtype=np.int64)
+    agent = mt.rl.DDPG(GOAL, bounds, hidden=[4])
+    for parameter in agent.acting_actor.parameters():
+        parameter[...] = 0
+    agent.policy().save("policy.safetensors")
+    policy = export(cli, agent.policy(), False, "--format", "onnx")
+    batch = np.full((1, 3), 100, np.float32)
+    (actions,) = onnxruntime.InferenceSession("policy.onnx").run(None, {"observation": batch})
+    assert actions.tolist() == policy(batch).tolist() == [[0, 2, 0, -2]]
 
 
 def test_int8_reports_size_and_success_before_and_after(cli):

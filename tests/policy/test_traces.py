@@ -92,7 +92,7 @@ def test_a_saved_policy_computes_its_function_for_any_batch(backend, case, tmp_p
 def test_onnx_computes_the_function_for_any_batch(case):
     function = function_of(case)
     exported = in_onnx(policy_of(function))
-    for count in (1, WIDTH, 50):
+    for count in (0, 1, WIDTH, 50):
         assert_close(exported(observations(count)), function(mt.Tensor(observations(count))).numpy())
 
 
