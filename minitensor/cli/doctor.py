@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import platform
 from importlib import metadata
 
@@ -13,7 +14,7 @@ _PACKAGES = ("numpy", "numba", "gymnasium", "gymnasium-robotics", "mujoco")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", metavar="NAME", help="default: try them all")
+    parser.add_argument("--backend", metavar="NAME", help="default: try all but cuda-managed")
 
 
 def _version(package: str) -> str:
@@ -57,5 +58,11 @@ def run(args: argparse.Namespace) -> None:
         except Exception:  # the backend's own line, below, gives the cause
             print(f"{label}: unknown" if name == "cpu" else f"{label}: none usable")
     print()
-    for name in selection.NAMES if args.backend is None else [args.backend]:
-        print("\n".join(_report(name)), flush=True)
+    # Managed memory is the likeliest kind to crash or stall a GPU, so it is tried only on request.
+    chosen = os.environ.get("MINITENSOR_BACKEND", "").strip()
+    names = selection.NAMES if args.backend is None else [args.backend]
+    for name in names:
+        if name == "cuda-managed" and name not in (args.backend, chosen):
+            print(f"{name}: not tried; ask for it with --backend {name}")
+        else:
+            print("\n".join(_report(name)), flush=True)

@@ -1,4 +1,4 @@
-"""The seam: every call to CuPy is in this file. The tests put an emulator in its place."""
+"""Every call to CuPy is in this file. The tests put an emulator in its place."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ import numpy as np
 
 from minitensor.backends import limits
 from minitensor.backends.dtypes import DType
-from minitensor.backends.limits import available_memory
 
 NVRTC_OPTIONS = ("--std=c++17",)
 COOPERATIVE = {"run_stage": False, "run_queue": True}  # the kernels, and how each is launched
-_OUT_OF_MEMORY, _OLD_DRIVER, _NO_DEVICE, _NOT_READY = 2, 35, 100, 600  # values of cudaError_t
+
+# Values of cudaError_t.
+_OUT_OF_MEMORY = 2
+_OLD_DRIVER = 35
+_NO_DEVICE = 100
+_NOT_READY = 600
 
 
 class Properties(NamedTuple):
@@ -43,7 +47,8 @@ def _working_cupy() -> Any:
             'pip install ".[cuda12]", or ".[cuda13]" for CUDA 13'
         ) from None
     runtime = cupy.cuda.runtime
-    if not (driver := runtime.driverGetVersion()):
+    driver = runtime.driverGetVersion()
+    if not driver:
         raise RuntimeError(
             "the CUDA backends need NVIDIA's driver, and none is loaded. Install it, or in a container "
             "pass --gpus all (on a Jetson, --runtime nvidia)"
@@ -70,14 +75,15 @@ class Device:
     """The current GPU, with one stream of our own."""
 
     def __init__(self) -> None:
-        self._cupy = cupy = _working_cupy()
-        runtime = self._runtime = cupy.cuda.runtime
+        cupy = _working_cupy()
+        runtime = cupy.cuda.runtime
+        self._cupy = cupy
+        self._runtime = runtime
         if limits.place_on_machine is not None:
             runtime.setDevice(limits.place_on_machine % runtime.getDeviceCount())
         self._id = runtime.getDevice()
         found = runtime.getDeviceProperties(self._id)
         # We rely on pinned memory having one address on both sides.
-        kinds = {"device": True, "managed": found["managedMemory"], "pinned": True}
         if not (found["canMapHostMemory"] and found["unifiedAddressing"]):
             raise RuntimeError(
                 "the CUDA backends need a GPU that can map host memory at the host's addresses"
@@ -88,7 +94,7 @@ class Device:
             processors=found["multiProcessorCount"],
             total_bytes=found["totalGlobalMem"],
             integrated=bool(found["integrated"]),
-            memory_kinds=tuple(kind for kind, present in kinds.items() if present),
+            memory_kinds=("device", "managed", "pinned") if found["managedMemory"] else ("device", "pinned"),
             concurrent_managed_access=bool(found["concurrentManagedAccess"]),
             cooperative_launch=bool(found["cooperativeLaunch"]),
             versions=f"CuPy {cupy.__version__}, CUDA runtime {_version(runtime.runtimeGetVersion())}, "
@@ -99,7 +105,7 @@ class Device:
     def free_bytes(self) -> int:
         # Where the GPU shares the host's memory, CUDA counts the page cache as used, though it would yield.
         if self.properties.integrated and sys.platform == "linux":
-            return int(available_memory())
+            return int(limits.available_memory())
         return int(self._runtime.memGetInfo()[0])
 
     def allocate(self, kind: str, nbytes: int) -> tuple[int, Any]:
@@ -109,8 +115,10 @@ class Device:
             if kind == "pinned":
                 host = cuda.PinnedMemory(nbytes, self._runtime.hostAllocMapped)
                 memory = cuda.UnownedMemory(host.ptr, nbytes, host, self._id)
+            elif kind == "managed":
+                memory = cuda.ManagedMemory(nbytes)
             else:
-                memory = cuda.ManagedMemory(nbytes) if kind == "managed" else cuda.Memory(nbytes)
+                memory = cuda.Memory(nbytes)
         except self._runtime.CUDARuntimeError as error:
             if error.status == _OUT_OF_MEMORY:
                 raise MemoryError from None
@@ -135,7 +143,11 @@ class Device:
             for kernel in module.values():
                 kernel.compile()
         except Exception as error:  # CuPy raises several unrelated types for a missing or unsuitable NVRTC
-            raise RuntimeError(f"the CUDA kernels did not compile; is NVRTC installed? {error}") from error
+            raise RuntimeError(
+                "the CUDA kernels did not compile. CuPy needs NVRTC and the CUDA headers: install the CUDA "
+                "toolkit (and set CUDA_PATH), or install CuPy with its [ctk] extra, as minitensor's cuda12 "
+                f"and cuda13 extras do. CuPy said: {error}"
+            ) from error
         return module
 
     def blocks_that_fit(self, module: Any, name: str, threads: int) -> int:
@@ -161,7 +173,7 @@ class Device:
         status = self._runtime.streamQuery(self._stream.ptr)  # `Stream.done` takes a failure for "not yet"
         if status not in (0, _NOT_READY):
             raise self._runtime.CUDARuntimeError(status)
-        return not status
+        return bool(status != _NOT_READY)
 
     def synchronize(self) -> None:
         self._stream.synchronize()

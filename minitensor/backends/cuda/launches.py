@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from minitensor.backends.cuda.device import Device
 from minitensor.backends.cuda.plan import Plan
 
 
+class Kernels(NamedTuple):
+    """The kernels, compiled for one block size."""
+
+    device: Device
+    module: Any
+    threads: int
+    fault_address: int  # where they report a bad index
+
+    def launch(self, name: str, blocks: int, *arguments: int) -> None:
+        self.device.launch(self.module, name, blocks, self.threads, arguments)
+
+
 class Launches:
-    def __init__(self, device: Device, module: Any, threads: int, fault: int) -> None:
-        self._device, self._module, self._threads, self._fault = device, module, threads, fault
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
 
     def run_once(self, plan: Plan) -> None:
-        """For a plan that will not be run again."""
-        for tasks, count in plan.stages:
-            self._device.launch(self._module, "run_stage", count, self._threads, (tasks, self._fault))
+        """For a plan that is not worth capturing."""
+        for stage in plan.stages:
+            self._kernels.launch("run_stage", stage.tasks, stage.address, self._kernels.fault_address)
 
     def run(self, plan: Plan, repeats: int) -> None:
         for _ in range(repeats):
@@ -25,20 +37,21 @@ class Launches:
 
     def wait(self) -> None:
         """Until all that was submitted has run."""
-        self._device.synchronize()
+        self._kernels.device.synchronize()
 
     def leave(self, finish: bool = True) -> None:
         """Get off the GPU until there is more to run. Launches end by themselves."""
 
 
 class Graphs(Launches):
-    def __init__(self, device: Device, module: Any, threads: int, fault: int) -> None:
-        super().__init__(device, module, threads, fault)
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__(kernels)
         self._graphs: WeakKeyDictionary[Plan, Callable[[], None]] = WeakKeyDictionary()
 
     def run(self, plan: Plan, repeats: int) -> None:
-        launch = self._graphs.get(plan)
-        if launch is None:
-            launch = self._graphs[plan] = self._device.capture(lambda: self.run_once(plan))
+        launch_graph = self._graphs.get(plan)
+        if launch_graph is None:
+            launch_graph = self._kernels.device.capture(lambda: self.run_once(plan))
+            self._graphs[plan] = launch_graph
         for _ in range(repeats):
-            launch()
+            launch_graph()

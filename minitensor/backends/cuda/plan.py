@@ -8,54 +8,102 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from minitensor.backends import dtypes, encoding
-from minitensor.backends.cuda.memory import Block
-from minitensor.backends.cuda.source import KINDS, THIN, TILE
+from minitensor.backends.cuda.memory import Block, divide_up
+from minitensor.backends.cuda.source import KINDS, THIN, TILE, WARP
+from minitensor.backends.dtypes import Array
 from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op
 
-TASK = np.dtype([("instruction", np.int64), ("part", np.int32), ("parts", np.int32)])
-_MOST_PARTS = 2048  # enough to fill any GPU; a task loops over whatever more there is
+TASK = np.dtype([("instruction", np.int64), ("part", np.int32), ("parts", np.int32)])  # `struct Task`
+
+_MAX_PARTS = 2048  # enough to fill any GPU; a task loops over whatever more there is
+# Every task loads its op's instruction, which is as large as one element for each thread. So once an
+# elementwise op has a few blocks, its threads take more elements before it gets more blocks.
+_FEW_PARTS = 16
+_ELEMENTS_PER_THREAD = 8
 
 
 def stages_of(ops: Sequence[Op]) -> list[list[Op]]:
     """Each op goes in the first stage after all that write what it touches, or read what it writes."""
     stages: list[list[Op]] = []
+    # For each buffer, the first stage after its last write, and after its last read or write.
     after_write: dict[Buffer, int] = {}
     after_use: dict[Buffer, int] = {}
     for op in ops:
-        stage = max(after_write.get(view.buffer, 0) for view in op.views())
-        stage = max(stage, *(after_use.get(view.buffer, 0) for view in op.outputs))
+        inputs_ready = max(after_write.get(view.buffer, 0) for view in op.views())
+        outputs_free = max(after_use.get(view.buffer, 0) for view in op.outputs)
+        stage = max(inputs_ready, outputs_free)
         if stage == len(stages):
             stages.append([])
         stages[stage].append(op)
-        after_write.update((view.buffer, stage + 1) for view in op.outputs)
-        after_use.update((view.buffer, max(stage + 1, after_use.get(view.buffer, 0))) for view in op.views())
+        for view in op.outputs:
+            after_write[view.buffer] = stage + 1
+        for view in op.views():
+            after_use[view.buffer] = max(stage + 1, after_use.get(view.buffer, 0))
     return stages
+
+
+def _elementwise_parts(size: int, threads: int) -> int:
+    with_one_element_each = divide_up(size, threads)
+    with_many_elements_each = divide_up(size, threads * _ELEMENTS_PER_THREAD)
+    return max(min(with_one_element_each, _FEW_PARTS), with_many_elements_each)
+
+
+def _fold_parts(outputs: int, terms_are_contiguous: bool, threads: int) -> int:
+    """A part for each round of `fold`, in reduce.cuh."""
+    outputs_at_once = threads // WARP if terms_are_contiguous else WARP
+    return divide_up(outputs, outputs_at_once)
+
+
+def _matmul_parts(op: Op, threads: int) -> int:
+    out, a, b, *_ = op.views()
+    m, n = out.shape
+    if min(m, n) > THIN:
+        return divide_up(m, TILE) * divide_up(n, TILE)
+    k_stride = b.strides[0] if n >= m else a.strides[1]  # of the larger operand
+    return _fold_parts(out.size, k_stride == 1, threads)
 
 
 def parts_of(op: Op, threads: int) -> int:
     """How many blocks to give an op. This decides its speed, never its result."""
-    out, (first, *rest) = op.outputs[0], op.inputs
-    work, each = out.size, threads
-    if op.kind == "scatter" and isinstance(first, View):
-        work = min(out.size, first.size)
+    out = op.outputs[0]
+    if op.kind in ("map", "sgd", "adam"):
+        parts = _elementwise_parts(out.size, threads)
+    elif op.kind == "matmul":
+        parts = _matmul_parts(op, threads)
     elif op.kind == "reduce":
-        each = threads // 32 if out.shape[1] == 1 else 32  # outputs in one round of `fold`
-    elif op.kind == "matmul" and isinstance(first, View) and isinstance(rest[0], View):
-        m, n = out.shape
-        if min(m, n) > THIN:
-            work, each = -(-m // TILE) * -(-n // TILE), 1
-        else:
-            each = threads // 32 if (rest[0].strides[0] if n >= m else first.strides[1]) == 1 else 32
-    return min(-(-work // each), _MOST_PARTS)
+        parts = _fold_parts(out.size, out.shape[1] == 1, threads)
+    elif op.kind == "scatter" and isinstance(op.inputs[0], View):
+        parts = divide_up(min(out.size, op.inputs[0].size), threads)
+    else:
+        parts = divide_up(out.size, threads)
+    return min(parts, _MAX_PARTS)
 
 
 def _kernel_of(op: Op) -> int:
     return KINDS.index(op.kind) * len(dtypes.ALL) + dtypes.ALL.index(op.dtype)
+
+
+def _tasks(parts_of_each_op: Sequence[int], instructions_address: int) -> Array:
+    tasks = np.empty(sum(parts_of_each_op), TASK)
+    start = 0
+    for position, parts in enumerate(parts_of_each_op):
+        own = tasks[start : start + parts]
+        own["instruction"] = instructions_address + position * encoding.INSTRUCTION.itemsize
+        own["part"] = np.arange(parts)
+        own["parts"] = parts
+        start += parts
+    return tasks
+
+
+class Stage(NamedTuple):
+    address: int  # of its first task
+    tasks: int
 
 
 class Plan:
@@ -67,18 +115,19 @@ class Plan:
     def __init__(self, ops: Sequence[Op], threads: int, allocate: Callable[[int], Block]) -> None:
         stages = stages_of(ops)
         parts = [[parts_of(op, threads) for op in stage] for stage in stages]
-        starts = [0, *accumulate(map(sum, parts))]
-        ordered = [op for stage in stages for op in stage]
-        instructions = encoding.encode(ordered, _kernel_of, lambda block: block.address)
-        header, tasks = np.array([len(stages), 0, *starts], np.int64), np.empty(starts[-1], TASK)
+        first_tasks = [0, *accumulate(sum(stage) for stage in parts)]
+        ordered_ops = [op for stage in stages for op in stage]
+        instructions = encoding.encode(ordered_ops, _kernel_of, lambda block: block.address)
 
-        self.block = allocate(header.nbytes + tasks.nbytes + instructions.nbytes)
-        header[1] = first_task = self.block.address + header.nbytes
-        position, instruction = 0, first_task + tasks.nbytes
-        for count in (count for stage in parts for count in stage):
-            tasks[position : position + count] = instruction, 0, count
-            tasks["part"][position : position + count] = np.arange(count)
-            position, instruction = position + count, instruction + instructions.itemsize
+        header_bytes = 8 * (2 + len(first_tasks))  # `struct Plan`, then the first tasks
+        tasks_bytes = first_tasks[-1] * TASK.itemsize
+        self.block = allocate(header_bytes + tasks_bytes + instructions.nbytes)
+        tasks_address = self.block.address + header_bytes
+
+        header = np.array([len(stages), tasks_address, *first_tasks], np.int64)
+        tasks = _tasks([count for stage in parts for count in stage], tasks_address + tasks_bytes)
         self.content = np.frombuffer(header.tobytes() + tasks.tobytes() + instructions.tobytes(), np.uint8)
-        # (address of its tasks, how many) for each stage
-        self.stages = [(first_task + start * TASK.itemsize, stop - start) for start, stop in pairwise(starts)]
+        self.stages = [
+            Stage(tasks_address + start * TASK.itemsize, stop - start)
+            for start, stop in pairwise(first_tasks)
+        ]

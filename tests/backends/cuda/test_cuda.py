@@ -7,30 +7,33 @@ import pytest
 
 import minitensor as mt
 from minitensor.backends.cuda import resident
-from minitensor.backends.cuda.runtime import EXECUTORS, shared_runtime
+from minitensor.backends.cuda.runtime import shared_runtime
 from minitensor.backends.cuda.source import QUEUE_LENGTH, THREAD_COUNTS
 from minitensor.rl import DDPG, HindsightReplay
 from tests.plain_spaces import Box, goal_spaces
 from tests.test_capture import train_for_100_steps
 
+PERSISTENT = pytest.param("persistent", marks=pytest.mark.persistent)
 
-def use(name, executor, **options):
+
+def use(request, name, executor):
     """Skips the one combination that this GPU may be right to refuse."""
-    concurrent = shared_runtime().device.properties.concurrent_managed_access
-    if (name, executor) == ("cuda-managed", "persistent") and not concurrent:
-        pytest.skip("refused without concurrent managed access")
-    mt.set_backend(name, executor=executor, **options)
+    if executor == "persistent":
+        assert request.node.get_closest_marker("persistent"), "mark the test, so that it runs apart on a GPU"
+        if name == "cuda-managed" and not shared_runtime().device.properties.concurrent_managed_access:
+            pytest.skip("refused without concurrent managed access")
+    mt.set_backend(name, executor=executor)
 
 
-@pytest.fixture(params=EXECUTORS)
+@pytest.fixture(params=["graph", "eager", PERSISTENT])
 def executor(request, cuda):
-    use(cuda, request.param)
+    use(request, cuda, request.param)
     return request.param
 
 
 @pytest.fixture
-def persistent(cuda):
-    use(cuda, "persistent")
+def persistent(request, cuda):
+    use(request, cuda, "persistent")
     return shared_runtime().device
 
 
@@ -43,16 +46,19 @@ def test_every_executor_gives_the_same_bits_and_the_cpus_result(cuda, executor):
 
 
 @pytest.mark.parametrize("threads", THREAD_COUNTS)
-def test_each_block_size_even_for_a_step_recorded_at_another(cuda, threads):
-    a, b = np.random.default_rng(0).normal(size=(2, 70, 70)).astype(np.float32)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_each_block_size_even_for_a_step_recorded_at_another(cuda, threads, dtype):
+    a, b = np.random.default_rng(0).normal(size=(2, 70, 70)).astype(dtype)
+    tensors = mt.Tensor(a, dtype), mt.Tensor(b, dtype)
 
     def work(a, b):
-        return a @ b, a.T @ b.T, a[:1] @ b, a @ b[:, :2], a.sum(), a.sum(axis=0), a.argmax(axis=1)
+        tiled = a @ b, a.T @ b.T, a @ b.T, a.T @ b, a[:5, :33:2] @ b[:17, ::-2]
+        return *tiled, a[:1] @ b, a @ b[:, :2], a.sum(), a.sum(axis=0), a.argmax(axis=1)
 
     step = mt.capture(work)
-    step(a, b)
+    step(*tensors)
     mt.set_backend(cuda, threads_per_block=threads)
-    for got, expected in zip(step(a, b), work(a, b), strict=True):
+    for got, expected in zip(step(*tensors), work(a, b), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
@@ -88,6 +94,57 @@ def test_writes_keep_their_place_in_line(executor):
     assert total.tolist() == [sum(i * i for i in range(3 * QUEUE_LENGTH))] * 3
 
 
+def test_results_of_a_step_on_host_values_stay_right_whatever_follows(executor):
+    """A random mix of calls, reads, writes and waits, against NumPy."""
+    random = np.random.default_rng(0)
+    total = mt.zeros((2, 3))
+    expected_total = np.zeros((2, 3))
+
+    @mt.capture
+    def step(x, scale, unused):
+        total[...] = total + x
+        return (x * scale + total).T, x
+
+    kept = []  # (a result, the values that it should have)
+    for _ in range(150):
+        x = random.integers(-9, 9, (2, 3)).astype(np.float32)
+        scale = float(random.integers(5))
+        repeats = int(random.choice([1, 1, 1, 2]))
+        argument = mt.Tensor(x) if random.random() < 0.2 else x
+        results = step.repeat(repeats, argument, scale, 1.0)
+        expected_total += repeats * x
+        kept += zip(results, [(x * scale + expected_total).T, x.copy()], strict=True)
+        x[...] = 99  # the caller may reuse its array at once
+        del results
+
+        result, expected = kept[random.choice([-2, -1, 0])]
+        action = random.choice(["read", "read a part", "write", "compute", "wait", "drop", "nothing"])
+        if action == "read":
+            np.testing.assert_array_equal(result.numpy(), expected)
+        elif action == "read a part":
+            np.testing.assert_array_equal(result[1, ::-1].numpy(), expected[1, ::-1])
+        elif action == "write":
+            result[0] = 7
+            expected[0] = 7
+        elif action == "compute":
+            assert result.sum().item() == expected.sum()
+        elif action == "wait":
+            mt.synchronize()
+        elif action == "drop":
+            del kept[-2:]
+    for result, expected in kept:
+        np.testing.assert_array_equal(result.numpy(), expected)
+
+
+def test_large_elementwise_and_optimiser_ops_reach_every_element(cuda):
+    gradient = np.random.default_rng(0).normal(size=70_001).astype(np.float32)
+    parameter = mt.Parameter(np.ones_like(gradient))
+    optimizer = mt.optim.Adam([parameter], lr=0.5)
+    parameter.grad[...] = mt.Tensor(gradient) * 2
+    optimizer.step()
+    np.testing.assert_allclose(parameter.numpy(), 1 - 0.5 * np.sign(gradient), atol=1e-2)
+
+
 def test_a_bad_index_is_reported_once(executor):
     table = mt.arange(4)
     with pytest.raises(IndexError, match="index 9 is out of range"):
@@ -95,6 +152,7 @@ def test_a_bad_index_is_reported_once(executor):
     assert table[[3]].item() == 3
 
 
+@pytest.mark.persistent
 def test_the_persistent_kernel_leaves_on_close_and_comes_back(persistent):
     x = mt.ones(3) + 1
     assert x.tolist() == [2, 2, 2]
@@ -104,6 +162,7 @@ def test_the_persistent_kernel_leaves_on_close_and_comes_back(persistent):
     assert (x + 1).tolist() == [3, 3, 3]
 
 
+@pytest.mark.persistent
 def test_the_persistent_kernel_leaves_when_idle_and_loses_no_job(persistent, monkeypatch):
     mt.close_backend()
     monkeypatch.setattr(resident, "IDLE_SECONDS", 2e-4)
@@ -119,6 +178,17 @@ def test_the_persistent_kernel_leaves_when_idle_and_loses_no_job(persistent, mon
     assert persistent.finished()
 
 
+@pytest.mark.persistent
+def test_each_job_in_the_queue_runs_its_own_number_of_passes(persistent):
+    count = mt.zeros((), "int64")
+    add_one = mt.capture(lambda: count.add_at((), 1))
+    repeats = [1, 5, 1, 1, 40, 2, 300, 1] * 3
+    for times in repeats:
+        add_one.repeat(times)
+    assert count.item() == sum(repeats)
+
+
+@pytest.mark.persistent
 def test_the_host_goes_on_during_a_job_and_ctrl_c_stops_it(persistent, monkeypatch):
     count = mt.zeros((), "int64")
     bump = mt.capture(lambda: count.add_at((), 1))
@@ -144,9 +214,12 @@ def test_more_memory_than_there_is(cuda):
     assert mt.ones(2).sum().item() == 2
 
 
-@pytest.mark.parametrize(("executor", "act_on_cpu"), [("graph", False), ("persistent", True)])
-def test_hindsight_learns_to_walk_a_line(cuda, executor, act_on_cpu):
-    use(cuda, executor)
+@pytest.mark.parametrize(
+    ("executor", "act_on_cpu"),
+    [("graph", False), pytest.param("persistent", True, marks=pytest.mark.persistent)],
+)
+def test_hindsight_learns_to_walk_a_line(request, cuda, executor, act_on_cpu):
+    use(request, cuda, executor)
     spaces, random = (goal_spaces(1), Box(-1, 1, 1)), np.random.default_rng(0)
 
     def reward(achieved, desired, info):

@@ -4,14 +4,21 @@ import gc
 import signal
 import subprocess
 import sys
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import minitensor as mt
 from minitensor import rl
+from minitensor.backends import selection
+from minitensor.backends.cuda import resident
 from minitensor.backends.cuda.plan import parts_of, stages_of
-from minitensor.backends.cuda.runtime import shared_runtime
+from minitensor.backends.cuda.runtime import copy_op, shared_runtime
+from minitensor.backends.dtypes import FLOAT32
+from minitensor.backends.memory import View
+from minitensor.cli import main
 from minitensor.functions import empty
 from tests.plain_spaces import Box
 from tests.processes import ROOT, environment, python
@@ -98,6 +105,26 @@ def test_an_update_is_one_graph_launch_and_nothing_else(cuda):
     assert calls == {"graph launch": 7}
 
 
+def test_one_action_is_one_graph_launch_and_one_wait(cuda):
+    network = mt.MLP([3, 8, 2])
+    policy = mt.capture(network.predict)
+    observations = np.random.default_rng(0).normal(size=(6, 1, 3)).astype(np.float32)
+    expected = [network.predict(mt.Tensor(observation)).numpy() for observation in observations]
+    policy(observations[0]).numpy()
+    calls = shared_runtime().device.calls
+    calls.clear()
+    actions = [policy(observation).numpy() for observation in observations]
+    assert calls == {"graph launch": 6, "synchronize": 6}
+    np.testing.assert_allclose(actions, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("size", "parts"), [(1, 1), (1024, 4), (7168, 16), (256 * 256, 32)])
+def test_threads_take_several_elements_of_a_large_op_and_one_of_a_small_op(size, parts):
+    view = View.new(selection.named("numpy"), (size,), FLOAT32)
+    for kind in ("map", "sgd", "adam"):
+        assert parts_of(copy_op(view, view)._replace(kind=kind), threads=256) == parts
+
+
 def test_stages_respect_every_dependency_and_are_few():
     mt.set_backend("numpy")
     agent = small_agent()
@@ -154,6 +181,29 @@ def test_the_host_does_not_wait_for_ever():
         "check_product(executor='persistent')"
     )
     assert "the persistent kernel made no progress" in result.stderr
+
+
+def test_a_long_job_that_makes_progress_is_not_taken_for_a_hung_one(monkeypatch):
+    mt.set_backend("cuda", executor="persistent", threads_per_block=64)
+    x = mt.zeros(3)
+    add_one = mt.capture(lambda: x.add_at((), 1))
+    add_one.repeat(10**12)
+
+    # The host's clock moves on a second at each look, and only after the kernel has had time to report.
+    looks = []
+
+    def sleep(_):
+        looks.append(time.sleep(0.02))
+        if len(looks) == 3 * resident.PATIENCE_SECONDS:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(resident, "time", SimpleNamespace(monotonic=lambda: len(looks), sleep=sleep))
+    monkeypatch.setattr(resident, "_SPIN_SECONDS", -1)
+    with pytest.raises(KeyboardInterrupt):
+        mt.synchronize()
+    monkeypatch.undo()
+    mt.set_backend("cuda", executor="graph")
+    assert x.min().item() > 1
 
 
 ENDLESS = """
@@ -218,40 +268,35 @@ def test_an_example_and_the_commands_run_unchanged(cuda, tmp_path):
     ).shape == (4,)
 
 
-def test_doctor():
-    report = python("-m", "tests.emulator", "-m", "minitensor", "doctor").stdout
+def test_doctor_tries_managed_memory_only_when_asked(monkeypatch, capsys):
+    def doctor(*flags):
+        main(["doctor", *flags])
+        return capsys.readouterr().out
+
+    mt.set_backend("cuda", executor="graph", threads_per_block=64)
+    pool = shared_runtime().pool
+    kinds = set()
+    allocate = pool.allocate
+    monkeypatch.setattr(pool, "allocate", lambda kind, nbytes: kinds.add(kind) or allocate(kind, nbytes))
+    monkeypatch.delenv("MINITENSOR_BACKEND", raising=False)
+
+    report = doctor()
     for line in ("concurrent managed access: no", "cpu: works", "cuda-pinned, persistent executor: works"):
         assert line in report
+    assert "cuda-managed: not tried" in report
+    assert kinds == {"device", "pinned", "staging"}
+
+    report = doctor("--backend", "cuda-managed")
+    assert "cuda-managed, graph executor: works" in report
     assert "cuda-managed, persistent executor: does not work" in report
-
-
-NO_GYMNASIUM = "import sys, runpy; sys.modules.update(gymnasium=None, gymnasium_robotics=None, mujoco=None);"
-
-
-def test_the_suite_for_a_real_gpu_collects_without_gymnasium():
-    start = "runpy.run_module('pytest', run_name='__main__')"
-    result = python("-c", NO_GYMNASIUM + start, "--collect-only", "-q", "--gpu=cuda,cuda-pinned")
-    assert result.returncode == 0, result.stdout
-    for name in ("test_matmul", "test_both_whole_losses", "test_strategies", "test_hindsight_learns"):
-        assert name in result.stdout
-    assert "cuda-managed" not in result.stdout
-
-
-def test_the_gpu_benchmark_runs_without_gymnasium(tmp_path):
-    small = ["--skip-tests", "--hidden", "8", "--threads", "64", "--seconds", "0.01"]
-    start = "runpy.run_module('tests.emulator', run_name='__main__')"
-    result = python(
-        "-c", NO_GYMNASIUM + start, "benchmarks/gpu.py", "cuda", "cuda-managed", *small, "--out", tmp_path
-    )
-    assert result.returncode == 0, result.stderr
-    report = (tmp_path / "gpu.md").read_text(encoding="utf-8")
-    assert report.count("| cuda, persistent | 64 |") == report.count("| cuda-managed, graph | 64 |") == 3
+    monkeypatch.setenv("MINITENSOR_BACKEND", "cuda-managed")
+    assert "cuda-managed, graph executor: works" in doctor()
 
 
 def test_memory_that_only_garbage_holds_is_taken_back(emulated):
     mt.set_backend("cuda", executor="graph")
     gc.collect()
-    floats = mt.Tensor(0)._view.buffer.backend._runtime.pool._device.free_bytes() // 6
+    floats = shared_runtime().device.free_bytes() // 6
     gc.disable()
     try:
         for _ in range(3):  # more than there is, in all

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import math
 import re
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 
 from minitensor.backends import limits
 from minitensor.backends.cuda import device as seam
-from minitensor.backends.cuda.source import THREAD_COUNTS, kernel_source
+from minitensor.backends.cuda.source import THREAD_COUNTS, kernel_source, resident_blocks
 from tests.conftest import needs
 from tests.emulator import REAL_DEVICE, EmulatedDevice
 
@@ -27,7 +28,7 @@ def cupy():
     ("architecture", "threads"), [(72, 256), (90, 256), *((87, threads) for threads in THREAD_COUNTS)]
 )
 @pytest.mark.slow
-def test_the_kernels_compile_cleanly_and_spill_no_registers(architecture, threads):
+def test_the_kernels_compile_cleanly_and_fit_with_no_spills(architecture, threads):
     needs(importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings"), "cuda-bindings")
     from cuda.bindings import nvrtc
 
@@ -41,6 +42,10 @@ def test_the_kernels_compile_cleanly_and_spill_no_registers(architecture, thread
     assert "warning #" not in text
     assert set(re.findall(r"entry function '(\w+)'", text)) == set(seam.COOPERATIVE)
     assert set(re.findall(r"(\d+) bytes spill", text)) == {"0"}, text
+
+    # A multiprocessor has 65,536 registers, which it hands out 8 a thread at a time.
+    registers = max(int(count) for count in re.findall(r"Used (\d+) registers", text))
+    assert resident_blocks(threads) * threads * 8 * math.ceil(registers / 8) <= 65536, text
 
 
 def signature_of(function):
@@ -196,6 +201,12 @@ def test_each_missing_piece_has_its_own_message(checked, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(RuntimeError, match=r"need CuPy, which is not installed.*\[cuda12\]"):
         REAL_DEVICE()
+
+
+def test_a_failed_compilation_names_nvrtc_and_the_headers(checked):
+    checked.answers["compile()"] = OSError("libnvrtc.so.12: cannot open shared object file")
+    with pytest.raises(RuntimeError, match=r"NVRTC and the CUDA headers.*libnvrtc"):
+        REAL_DEVICE().compile("source")
 
 
 def test_the_error_numbers_are_cudas(cupy):

@@ -1,7 +1,8 @@
-// The `map` op: one thread for each element, in any strides and dtypes.
+// The `map` op: an elementwise function, in any strides and dtypes.
 
 template <class T> __device__ inline T load(const Operand& operand, i64 position) {
-  if (!operand.address) return T(0.5) != T(0) ? T(operand.real) : T(operand.integer);
+  constexpr bool is_floating = T(0.5) != T(0);
+  if (!operand.address) return is_floating ? T(operand.real) : T(operand.integer);
   i64 at = offset_of(operand, position);
   switch (operand.dtype) {
     case FLOAT32: return T(elements<float>(operand)[at]);
@@ -26,9 +27,13 @@ template <class T> __device__ inline void store(const Operand& operand, i64 posi
 
 // Division that rounds down, so that the remainder takes the divisor's sign, as in NumPy.
 __device__ inline i64 divide_down(i64 a, i64 b, bool wants_remainder) {
-  if (b == 0 || b == -1) return wants_remainder ? 0 : a * b;
-  i64 quotient = a / b, remainder = a % b;
-  if (remainder != 0 && (remainder < 0) != (b < 0)) quotient -= 1, remainder += b;
+  if (b == 0 || b == -1) return wants_remainder ? 0 : a * b;  // dividing would be undefined, or could overflow
+  i64 quotient = a / b;
+  i64 remainder = a % b;
+  if (remainder != 0 && (remainder < 0) != (b < 0)) {
+    quotient -= 1;
+    remainder += b;
+  }
   return wants_remainder ? remainder : quotient;
 }
 
@@ -36,7 +41,10 @@ template <class T> __device__ inline T divide_down(T a, T b, bool wants_remainde
   T remainder = fmod(a, b);
   if (b == 0) return wants_remainder ? remainder : a / b;
   T quotient = (a - remainder) / b;
-  if (remainder != 0 && (remainder < 0) != (b < 0)) quotient -= 1, remainder += b;
+  if (remainder != 0 && (remainder < 0) != (b < 0)) {
+    quotient -= 1;
+    remainder += b;
+  }
   return wants_remainder ? remainder : rint(quotient);
 }
 

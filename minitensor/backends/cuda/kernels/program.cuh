@@ -9,39 +9,48 @@ using u64 = unsigned long long;
 
 struct Operand {
   i64 address;  // 0 for a number
-  i64 dtype, size, ndim;
-  double real;
-  i64 integer;
-  i64 shape[MAX_DIMS], strides[MAX_DIMS];
+  i64 dtype;
+  i64 size;
+  i64 ndim;
+  double real;  // a number's value, in an op on floats
+  i64 integer;  // a number's value, in an op on integers
+  i64 shape[MAX_DIMS];
+  i64 strides[MAX_DIMS];  // in elements
 };
 
 struct Instruction {
   i64 kernel;  // kind * DTYPE_COUNT + the dtype that the arithmetic is done in
-  i64 function, count;
-  Operand operands[MAX_OPERANDS];
+  i64 function;
+  i64 count;                       // of operands
+  Operand operands[MAX_OPERANDS];  // outputs, then inputs
 };
 
 // One block's share of one op. Any number of parts gives the same result.
 struct Task {
   i64 instruction;  // its address
-  int part, parts;
+  int part;
+  int parts;
 };
 
-// In pinned memory. The host reads it after synchronising.
+// An index that was out of range. In pinned memory; the host reads it after synchronising.
 struct Fault {
-  volatile i64 raised, index, rows;
+  volatile i64 raised;
+  volatile i64 index;
+  volatile i64 rows;
 };
 
 template <class T> __device__ inline T* elements(const Operand& operand) {
   return reinterpret_cast<T*>(operand.address);
 }
 
-// With `stride`, gives each thread of a task its elements of the op.
+// A grid-stride loop over an op's elements, where the grid is the op's tasks.
 __device__ inline i64 first_element(Task task) { return i64(task.part) * THREADS + threadIdx.x; }
 __device__ inline i64 stride(Task task) { return i64(task.parts) * THREADS; }
 
 __device__ inline int item_bytes(i64 dtype) {
-  return dtype == FLOAT64 || dtype == INT64 ? 8 : dtype == FLOAT32 || dtype == INT32 ? 4 : 1;
+  if (dtype == FLOAT64 || dtype == INT64) return 8;
+  if (dtype == FLOAT32 || dtype == INT32) return 4;
+  return 1;
 }
 
 // Where the element at a row-major position lies. 64-bit division is slow, so it is the last resort.
@@ -49,17 +58,20 @@ __device__ inline i64 offset_of(const Operand& operand, i64 position) {
   i64 offset = 0;
   for (int axis = int(operand.ndim) - 1; axis > 0; --axis) {
     i64 length = operand.shape[axis];
-    i64 outer = (position | length) >> 32 ? position / length : unsigned(position) / unsigned(length);
+    bool needs_64_bits = (position | length) >> 32;
+    i64 outer = needs_64_bits ? position / length : unsigned(position) / unsigned(length);
     offset += (position - outer * length) * operand.strides[axis];
     position = outer;
   }
   return offset + position * operand.strides[0];
 }
 
+template <class T> __device__ inline bool is_nan(T value) { return value != value; }
+
 // As in NumPy, a NaN on either side wins.
-template <class T> __device__ inline T maximum(T a, T b) { return a != a || b < a ? a : b; }
-template <class T> __device__ inline T minimum(T a, T b) { return a != a || a < b ? a : b; }
+template <class T> __device__ inline T maximum(T a, T b) { return is_nan(a) || b < a ? a : b; }
+template <class T> __device__ inline T minimum(T a, T b) { return is_nan(a) || a < b ? a : b; }
 
 // Shared memory, which the kinds of op take turns to use.
-constexpr int SCRATCH_BYTES = 2 * 32 * 36 * 8;
+constexpr int SCRATCH_BYTES = 2 * TILE * (TILE * 8 + 16);  // the most is two padded float64 tiles of matmul
 static_assert(SCRATCH_BYTES >= THREADS * 16, "a fold needs 16 bytes for each thread");

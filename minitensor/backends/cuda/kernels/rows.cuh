@@ -2,32 +2,42 @@
 
 // The row that an index means, or -1.
 __device__ inline i64 checked_row(i64 index, i64 rows, bool wraps, Fault* fault) {
-  if (index >= (wraps ? -rows : 0) && index < rows) return index < 0 ? index + rows : index;
-  fault->index = index, fault->rows = rows, fault->raised = 1;
+  i64 lowest = wraps ? -rows : 0;
+  if (lowest <= index && index < rows) return index < 0 ? index + rows : index;
+  fault->index = index;
+  fault->rows = rows;
+  fault->raised = 1;
   return -1;
 }
 
 template <class T> __device__ inline void gather_as(const Instruction& op, Task task, Fault* fault) {
-  const Operand &out = op.operands[0], &table = op.operands[1];
+  const Operand& out = op.operands[0];    // (n, width)
+  const Operand& table = op.operands[1];  // (rows, width)
+  const Operand& index = op.operands[2];  // (n,)
   i64 width = table.shape[1];
   for (i64 i = first_element(task); i < out.size; i += stride(task)) {
-    i64 row = checked_row(elements<i64>(op.operands[2])[i / width], table.shape[0], op.function == GATHER_WRAP, fault);
+    i64 row = checked_row(elements<i64>(index)[i / width], table.shape[0], op.function == GATHER_WRAP, fault);
     elements<T>(out)[i] = row < 0 ? T(0) : elements<T>(table)[row * table.strides[0] + i % width];
   }
 }
 
 // Each element of the table belongs to one thread, which goes through the indices in order. So repeated
-// indices need no atomics, and give the CPU's result. A thread owns one column of every `teams`-th row.
+// indices need no atomics, and give the CPU's result. A thread owns one column of every `period`-th row.
 template <class T> __device__ inline void scatter_as(const Instruction& op, Task task, Fault* fault) {
-  const Operand &table = op.operands[0], &values = op.operands[1], &index = op.operands[2];
-  i64 width = table.shape[1], teams = 1;
-  while (2 * teams * width <= stride(task)) teams *= 2;
-  for (i64 owner = first_element(task); owner < teams * width; owner += stride(task)) {
-    i64 team = owner / width, column = owner % width;
+  const Operand& table = op.operands[0];   // (rows, width)
+  const Operand& values = op.operands[1];  // (n, width)
+  const Operand& index = op.operands[2];   // (n,)
+  i64 width = table.shape[1];
+  i64 period = 1;  // a power of two, so that a mask gives row % period
+  while (2 * period * width <= stride(task)) period *= 2;
+  for (i64 owner = first_element(task); owner < period * width; owner += stride(task)) {
+    i64 first_row = owner / width;
+    i64 column = owner % width;
     for (i64 i = 0; i < index.size; ++i) {
       i64 row = checked_row(elements<i64>(index)[i], table.shape[0], true, fault);
-      if (row < 0 || (row & (teams - 1)) != team) continue;
-      T &target = elements<T>(table)[row * table.strides[0] + column], value = elements<T>(values)[i * width + column];
+      if (row < 0 || (row & (period - 1)) != first_row) continue;
+      T& target = elements<T>(table)[row * table.strides[0] + column];
+      T value = elements<T>(values)[i * width + column];
       target = op.function == SCATTER_ADD ? T(target + value) : value;
     }
   }

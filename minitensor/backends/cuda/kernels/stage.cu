@@ -8,23 +8,26 @@ __device__ inline void run_task(Task task, Fault* fault) {
     reinterpret_cast<i64*>(&op)[word] = reinterpret_cast<i64*>(task.instruction)[word];
   __syncthreads();  // the instruction is whole
 
+  i64 kind = op.kernel / DTYPE_COUNT;
   i64 dtype = op.kernel % DTYPE_COUNT;
-  bool single = dtype == FLOAT32, whole = dtype == INT64;
-  switch (op.kernel / DTYPE_COUNT) {
-    case KIND_MAP: return single ? map<float>(op, task) : whole ? map<i64>(op, task) : map<double>(op, task);
-    case KIND_MATMUL: return single ? matmul<float>(op, task, scratch) : matmul<double>(op, task, scratch);
+  bool is_float32 = dtype == FLOAT32;
+  switch (kind) {
+    case KIND_MAP:
+      if (dtype == INT64) return map<i64>(op, task);
+      return is_float32 ? map<float>(op, task) : map<double>(op, task);
     case KIND_REDUCE:
-      if (whole) return reduce<i64>(op, task, scratch);
-      return single ? reduce<float>(op, task, scratch) : reduce<double>(op, task, scratch);
+      if (dtype == INT64) return reduce<i64>(op, task, scratch);
+      return is_float32 ? reduce<float>(op, task, scratch) : reduce<double>(op, task, scratch);
+    case KIND_MATMUL: return is_float32 ? matmul<float>(op, task, scratch) : matmul<double>(op, task, scratch);
     case KIND_GATHER: return gather(op, task, fault);
     case KIND_SCATTER: return scatter(op, task, fault);
-    case KIND_RANDOM: return single ? random_draws<float>(op, task) : random_draws<double>(op, task);
-    case KIND_SGD: return single ? sgd<float>(op, task) : sgd<double>(op, task);
-    case KIND_ADAM: return single ? adam<float>(op, task) : adam<double>(op, task);
+    case KIND_RANDOM: return is_float32 ? random_draws<float>(op, task) : random_draws<double>(op, task);
+    case KIND_SGD: return is_float32 ? sgd<float>(op, task) : sgd<double>(op, task);
+    case KIND_ADAM: return is_float32 ? adam<float>(op, task, scratch) : adam<double>(op, task, scratch);
   }
 }
 
 // One launch, or one node of a graph.
-extern "C" __global__ void __launch_bounds__(THREADS, 1) run_stage(Task* tasks, Fault* fault) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) run_stage(Task* tasks, Fault* fault) {
   run_task(tasks[blockIdx.x], fault);
 }
