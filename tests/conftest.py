@@ -1,36 +1,22 @@
 import importlib.util
 import os
-import re
 import shutil
 import signal
 import sys
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 import minitensor as mt
 from minitensor.backends import selection
-from tests import emulator
+from tests import emulator, missing_packages
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-)
-settings.load_profile("seeded")
+if importlib.util.find_spec("hypothesis"):  # a GPU machine may lack it
+    from hypothesis import HealthCheck, settings
 
-
-def pytest_ignore_collect(collection_path, config):
-    """A GPU machine may have no Gymnasium. Then the files that import it are left out."""
-    if config.getoption("--gpu") and collection_path.is_file() and not importlib.util.find_spec("gymnasium"):
-        return (
-            bool(
-                re.search(
-                    rb"(?m)^\w+ (gymnasium|tests.toy_envs|tests.grid_model|tests.cli)",
-                    collection_path.read_bytes(),
-                )
-            )
-            or None
-        )
-    return None
+    settings.register_profile(
+        "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
@@ -43,7 +29,9 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
-    if not config.getoption("--gpu"):
+    if config.getoption("--gpu"):
+        config.pluginmanager.register(missing_packages)
+    else:
         emulator.install()
 
 
