@@ -37,7 +37,7 @@ def check_product(backend="cuda", **options):
     a = np.random.default_rng(0).normal(size=(70, 70))
     step = mt.capture(lambda x: ((x @ x) @ x).sum(axis=0))
     for x in (a, 2 * a):
-        np.testing.assert_allclose(step(x), ((x @ x) @ x).sum(axis=0), rtol=1e-3, atol=0.1)
+        np.testing.assert_allclose(step(mt.Tensor(x)), ((x @ x) @ x).sum(axis=0), rtol=1e-3, atol=0.1)
 
 def plant(old, new):
     def edit(source):
