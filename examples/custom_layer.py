@@ -15,12 +15,14 @@ class Swish(mt.Layer):
 
     def forward(self, x: mt.Tensor) -> mt.Tensor:
         # Keep whatever the backward pass needs in attributes.
-        self.x, self.gate = x, 1 / (1 + mt.exp(-self.beta * x))  # both (batch, features)
+        self.x = x  # (..., features)
+        self.gate = 1 / (1 + mt.exp(-self.beta * x))
         return x * self.gate
 
     def compute_gradient(self, dy: mt.Tensor) -> mt.Tensor:
         d_argument = dy * self.x * self.gate * (1 - self.gate)  # of βx, since σ' = σ(1 − σ)
-        self.beta.grad += (d_argument * self.x).sum(axis=0)  # every row uses the same β
+        rows = (d_argument * self.x).reshape(-1, self.beta.size)  # (batch, features), whatever x's shape
+        self.beta.grad += rows.sum(axis=0)  # every row uses the same β
         return dy * self.gate + d_argument * self.beta  # x reaches y directly, and through the gate
 
 
@@ -42,7 +44,8 @@ except AssertionError as error:
 
 # It now works like any other layer: in a Sequential, under capture, and with predict().
 net = mt.Sequential(mt.Linear(1, 32), Swish(32), mt.Linear(32, 1))
-loss, optimizer = mt.MSELoss(), Adam(net.parameters(), lr=3e-3)
+loss = mt.MSELoss()
+optimizer = Adam(net.parameters(), lr=3e-3)
 
 
 @mt.capture

@@ -9,7 +9,7 @@ import numpy as np
 
 from minitensor.backends import conversion, dispatch, dtypes, recording, selection
 from minitensor.backends.conversion import ShapeLike
-from minitensor.tensor import Number, Tensor, apply, as_tensor, wrap
+from minitensor.tensor import ArrayArgument, Number, Tensor, apply, as_tensor, wrap
 
 
 def empty(shape: ShapeLike, dtype: Any = "float32") -> Tensor:
@@ -43,7 +43,7 @@ def ones_like(tensor: Tensor) -> Tensor:
 
 
 def _full_like(tensor: Tensor, value: int) -> Tensor:
-    view = recording.allocate(tensor._view.buffer.backend, tensor.shape, tensor.dtype)
+    view = recording.allocate(tensor.view.buffer.backend, tensor.shape, tensor.dtype)
     return wrap(dispatch.assign(view, value))
 
 
@@ -63,10 +63,10 @@ def concat(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
             raise ValueError(f"cannot join shapes {first.shape} and {part.shape} along axis {axis}")
         dtype = dtypes.promote(dtype, part.dtype)
     shape = (*before, sum(part.shape[axis] for part in parts), *after)
-    joined, start = recording.allocate(first._view.buffer.backend, shape, dtype), 0
+    joined, start = recording.allocate(first.view.buffer.backend, shape, dtype), 0
     for part in parts:
         stop = start + part.shape[axis]
-        dispatch.assign(joined.sliced([slice(None)] * axis + [slice(start, stop)]), part._view)
+        dispatch.assign(joined.sliced([slice(None)] * axis + [slice(start, stop)]), part.view)
         start = stop
     return wrap(joined)
 
@@ -87,7 +87,9 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
 
 def _apply(function: str, first: Any, *rest: Any) -> Tensor:
     """These always give a Tensor, whether a float argument is a float or, under capture, a Number."""
-    has_tensor = any(isinstance(value, Tensor) and not isinstance(value, Number) for value in rest)
+    has_tensor = any(
+        isinstance(value, Tensor) and not isinstance(value, Number | ArrayArgument) for value in rest
+    )
     return apply(function, first if has_tensor else as_tensor(first), *rest)
 
 

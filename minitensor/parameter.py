@@ -27,33 +27,44 @@ def discarding_gradients(discard: bool) -> Iterator[None]:
 class Parameter(Tensor):
     """A float tensor that an optimiser trains. A backward pass adds to its `grad`."""
 
-    __slots__ = ("_grad", "_received")
+    __slots__ = ("_writes_at_step", "grad_sum", "has_gradient")
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
         recording.refuse("create a Parameter", "build layers outside it")
         super().__init__(data, dtypes.parse_float(dtype))
-        self._grad = zeros_like(self)
+        self.grad_sum = zeros_like(self)
         # Whether a gradient has come since the last step. It is a tensor so that the backward pass and
         # the step may be in different recordings, or one of them in none.
-        self._received = zeros((), "int64")
-        self._grad._view.buffer.write_flag = self._received._view
+        self.has_gradient = zeros((), "int64")
+        self.grad_sum.view.buffer.write_flag = self.has_gradient.view
+        self._writes_at_step = 0  # to the gradient
+
+    def note_step(self) -> None:
+        """An optimiser has used the gradient up. If there was one, a pending backward pass is now stale."""
+        dispatch.assign(self.has_gradient.view, 0)
+        writes = self.grad_sum.view.buffer.writes
+        if writes != self._writes_at_step:
+            dispatch.note_assignment(self.view)
+        self._writes_at_step = writes
+        dispatch.note_replays_write(self.view)
 
     @property
     def grad(self) -> Tensor:
-        return zeros_like(self) if _discarding.get() else self._grad
+        """The sum of the gradients since the last step. Assigning None clears it."""
+        return zeros_like(self) if _discarding.get() else self.grad_sum
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        if _discarding.get() or value is self._grad:  # `p.grad += g` ends by assigning it to itself
+        if _discarding.get() or value is self.grad_sum:  # `p.grad += g` ends by assigning it to itself
             return
         if value is None:
-            dispatch.assign(self._grad._view, 0)
-            dispatch.assign(self._received._view, 0)
+            dispatch.assign(self.grad_sum.view, 0)
+            dispatch.assign(self.has_gradient.view, 0)
         else:
-            self._grad[...] = value
+            self.grad_sum[...] = value
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Parameter:
         """The value alone; the copy has had no gradient."""
         value = super().__deepcopy__(memo)
-        with selection.using(value._view.buffer.backend):
+        with selection.using(value.view.buffer.backend):
             return Parameter(value, value.dtype)

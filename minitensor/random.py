@@ -66,7 +66,7 @@ def _draw(function: str, shape: tuple[ShapeLike, ...], dtype: Any) -> Tensor:
             _default_streams[backend] = wrap(recording.constant(backend, _default_state))
         stream = _default_streams[backend]
     return wrap(
-        dispatch.random(function, stream._view, conversion.to_shape(*shape), dtypes.parse_float(dtype))
+        dispatch.random(function, stream.view, conversion.to_shape(*shape), dtypes.parse_float(dtype))
     )
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 
-from minitensor import indexing
+from minitensor import indexing, trees
 from minitensor.backends import conversion, dispatch, dtypes, recording, selection
 from minitensor.backends.conversion import Axes, ShapeLike
 from minitensor.backends.dtypes import BOOL, FLOAT64, INT64, Array, DType
@@ -61,43 +63,53 @@ class Tensor:
     in NumPy, and slices, `.T` and most reshapes share memory as they do there.
     """
 
-    __slots__ = ("__weakref__", "_view")
+    __slots__ = ("__weakref__", "view")
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
         backend = selection.current()
         wanted = None if dtype is None else dtypes.parse(dtype)
-        if isinstance(data, Tensor) and data._view.buffer.backend is backend:
-            self._view: View = dispatch.copy(
-                data._view, dtypes.for_data(data.dtype) if wanted is None else wanted
+        if isinstance(data, Tensor) and data.view.buffer.backend is backend:
+            self.view: View = dispatch.copy(
+                data.view, dtypes.for_data(data.dtype) if wanted is None else wanted
             )
+        elif _lists_recorded_tensors(data):
+            self.view = _joined(data, wanted)
         else:
-            self._view = dispatch.upload(backend, conversion.to_array(data, wanted))
+            self.view = dispatch.upload(backend, conversion.to_array(data, wanted))
+
+    @property
+    def _view(self) -> View:
+        return self.view
+
+    def _derived(self, view: View) -> Tensor:
+        """The result of a method, which a subclass may want of its own kind."""
+        return wrap(view)
 
     @property
     def shape(self) -> Shape:
-        return self._view.shape
+        return self.view.shape
 
     @property
     def dtype(self) -> DType:
-        return self._view.buffer.dtype
+        return self.view.buffer.dtype
 
     @property
     def ndim(self) -> int:
-        return len(self._view.shape)
+        return len(self.view.shape)
 
     @property
     def size(self) -> int:
-        return self._view.size
+        return self.view.size
 
     @property
     def backend(self) -> str:
-        return self._view.buffer.backend.name
+        return self.view.buffer.backend.name
 
     # Reading on the host
 
     def numpy(self) -> Array:
         """Always a copy."""
-        return recording.read(self._view)
+        return recording.read(self.view)
 
     def item(self) -> Any:
         if self.size != 1:
@@ -110,8 +122,10 @@ class Tensor:
     @contextmanager
     def host_view(self) -> Iterator[Array]:
         """The tensor's own memory as a NumPy array, to read and write within the block."""
-        recording.check_readable(self._view)
-        view = self._view
+        recording.check_readable(self.view)
+        view = self.view
+        if log := recording.undo_log():
+            log.save(view)
         with view.buffer.backend.host_view(view) as array:
             # Looking at a gradient must not count as giving it one.
             before = None if view.buffer.write_flag is None else array.tobytes()
@@ -138,11 +152,13 @@ class Tensor:
         return self.__array_function__(getattr(ufunc, method), None, inputs, kwargs)
 
     def __dlpack__(self, **options: Any) -> Any:
-        recording.check_readable(self._view)
-        return self._view.buffer.backend.native_array(self._view).__dlpack__(**options)
+        recording.check_readable(self.view)
+        if log := recording.undo_log():
+            log.save(self.view)
+        return self.view.buffer.backend.native_array(self.view).__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self._view.buffer.backend.native_array(self._view).__dlpack_device__()
+        return self.view.buffer.backend.native_array(self.view).__dlpack_device__()
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -162,7 +178,7 @@ class Tensor:
 
     def __repr__(self) -> str:
         name = type(self).__name__
-        if self._view.buffer.owner is not None or recording.identity() is not None:
+        if self.view.buffer.owner is not None or recording.identity() is not None:
             return f"{name}(<recorded>, shape={self.shape}, dtype={self.dtype})"
         return (
             f"{name}({np.array2string(self.numpy(), separator=', ', prefix=name + '(')}, dtype={self.dtype})"
@@ -171,25 +187,24 @@ class Tensor:
     # Copies and views
 
     def copy(self) -> Tensor:
-        return wrap(dispatch.copy(self._view))
+        return self._derived(dispatch.copy(self.view))
 
     __copy__ = copy
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         dtype = memo.get(COPY_FLOATS_AS, self.dtype) if self.dtype.kind == "f" else self.dtype
-        with selection.using(memo.get(COPY_TO_BACKEND, self._view.buffer.backend)):
+        with selection.using(memo.get(COPY_TO_BACKEND, self.view.buffer.backend)):
             return Tensor(self, dtype)
 
     def __reduce__(self) -> Any:
         raise TypeError("tensors are not pickled: use t.numpy(), or mt.save(layer.state_dict(), path)")
 
     def astype(self, dtype: Any) -> Tensor:
-        return wrap(dispatch.copy(self._view, dtypes.parse(dtype)))
+        return wrap(dispatch.copy(self.view, dtypes.parse(dtype)))
 
     def reshape(self, *shape: ShapeLike) -> Tensor:
-        return wrap(
-            dispatch.reshape(self._view, conversion.infer_shape(conversion.integers(shape), self.shape))
-        )
+        lengths = conversion.infer_shape(conversion.integers(shape), self.shape)
+        return self._derived(dispatch.reshape(self.view, lengths))
 
     def flatten(self) -> Tensor:
         return self.copy().reshape(-1)
@@ -204,12 +219,12 @@ class Tensor:
         order = conversion.to_axes(conversion.integers(axes), self.ndim) if axes else range(self.ndim)[::-1]
         if len(order) != self.ndim:
             raise ValueError(f"transposing a tensor of shape {self.shape} takes {self.ndim} axes, got {axes}")
-        return wrap(self._view.permuted(order))
+        return self._derived(self.view.permuted(order))
 
     @property
     def T(self) -> Tensor:
-        buffer, shape, strides, offset = self._view
-        return wrap(View(buffer, shape[::-1], strides[::-1], offset))
+        buffer, shape, strides, offset = self.view
+        return self._derived(View(buffer, shape[::-1], strides[::-1], offset))
 
     # Indexing
 
@@ -222,21 +237,21 @@ class Tensor:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, key: Any) -> Tensor:
-        return wrap(indexing.select(self._view, self._key(key)))
+        return self._derived(indexing.select(self.view, self._key(key)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        indexing.update("assign", self._view, self._key(key), _operand(value, self))
+        indexing.update("assign", self.view, self._key(key), _operand(value, self))
 
     def add_at(self, key: Any, value: Any) -> None:
         """`t[key] += value` where an index may repeat, as `np.add.at` does it."""
-        indexing.update("add", self._view, self._key(key), _operand(value, self))
+        indexing.update("add", self.view, self._key(key), _operand(value, self))
 
     def _key(self, key: Any) -> list[Any]:
         def item(given: Any) -> Any:
             if isinstance(given, list | tuple | range | np.ndarray):
                 array = conversion.to_array(given, None if np.size(given) else INT64)
-                return recording.constant(self._view.buffer.backend, array)
-            return given._view if isinstance(given, Tensor) else given
+                return recording.constant(self.view.buffer.backend, array)
+            return given.view if isinstance(given, Tensor) else given
 
         return [item(given) for given in (key if isinstance(key, tuple) else (key,))]
 
@@ -283,7 +298,7 @@ class Tensor:
         return self ^ (True if self.dtype == BOOL else 255 if self.dtype == dtypes.UINT8 else -1)
 
     def __matmul__(self, other: Any) -> Tensor:
-        return wrap(dispatch.matmul(self._view, as_tensor(other, like=self)._view))
+        return wrap(dispatch.matmul(self.view, as_tensor(other, like=self).view))
 
     def __rmatmul__(self, other: Any) -> Tensor:
         return as_tensor(other, like=self) @ self
@@ -301,7 +316,7 @@ class Tensor:
 
     def _reduce(self, function: str, axis: Axes, keepdims: bool) -> Tensor:
         axes = sorted(conversion.to_axes(axis, self.ndim))
-        result = wrap(dispatch.reduce(function, self._view, axes))
+        result = self._derived(dispatch.reduce(function, self.view, axes))
         return (
             result.reshape([1 if a in axes else n for a, n in enumerate(self.shape)]) if keepdims else result
         )
@@ -347,29 +362,97 @@ class Number(Tensor):
     __slots__ = ()
 
 
+class ArrayArgument(Tensor):
+    """A NumPy array inside a captured function, with all of its digits.
+
+    Among arrays and numbers it computes in float64, as NumPy does. It becomes float32 where an array would:
+    on meeting a float32 tensor, a layer or a function.
+    """
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        """What it becomes as a tensor."""
+        return dtypes.for_data(self.view.dtype)
+
+    def _derived(self, view: View) -> Tensor:
+        return wrap(view, ArrayArgument)
+
+    def __matmul__(self, other: Any) -> Tensor:
+        if _is_true_tensor(other):
+            return as_tensor(self, like=other) @ as_tensor(other)
+        return self._derived(dispatch.matmul(self.view, _exact(other, self).view))
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        if _is_true_tensor(other):
+            return as_tensor(other) @ as_tensor(self, like=other)
+        return self._derived(dispatch.matmul(_exact(other, self).view, self.view))
+
+
+def _is_true_tensor(value: Any) -> bool:
+    """Whether it would be a tensor in eager code too."""
+    return isinstance(value, Tensor) and not isinstance(value, (Number, ArrayArgument))
+
+
+def _exact(value: Any, like: Tensor) -> Tensor:
+    """An array, a list or an array argument as a plain tensor, with floats in float64."""
+    if isinstance(value, Tensor):
+        return wrap(value.view)
+    if _lists_recorded_tensors(value):
+        return wrap(_joined(value, FLOAT64))
+    array = conversion.to_array(value, FLOAT64 if np.asarray(value).dtype.kind == "f" else None)
+    return wrap(recording.constant(like.view.buffer.backend, array))
+
+
+def _lists_recorded_tensors(data: Any) -> bool:
+    """Whether it is a list that NumPy cannot read, such as a captured function's list of floats."""
+    if not isinstance(data, (list, tuple)) or recording.active() is None:
+        return False
+    return any(isinstance(node, Tensor) for node in trees.nodes(data))
+
+
+def _joined(rows: Any, dtype: DType | None) -> View:
+    """Nested lists of tensors and numbers as one view, made by recorded ops."""
+    parts = [Tensor(row, dtype) for row in rows]
+    if len({part.shape for part in parts}) > 1:
+        raise ValueError("cannot make a tensor from rows of different lengths")
+    common = functools.reduce(dtypes.promote, [part.dtype for part in parts])
+    joined = recording.allocate(selection.current(), (len(parts), *parts[0].shape), common)
+    for at, part in enumerate(parts):
+        dispatch.assign(joined.sliced([at]), part.view)
+    return joined
+
+
 def wrap(view: View, kind: type[Tensor] = Tensor) -> Tensor:
+    """A tensor over `view`, with no copy."""
     tensor = object.__new__(kind)
-    tensor._view = view
+    tensor.view = view
     return tensor
 
 
 def as_tensor(value: Any, like: Tensor | None = None) -> Tensor:
     """`value` itself if it is a Tensor; otherwise a constant beside `like`, as precise as it."""
-    if isinstance(value, Tensor) and not isinstance(value, Number):
+    if isinstance(value, Tensor) and not isinstance(value, (Number, ArrayArgument)):
         return value
+    is_like_precise = like is not None and like.view.dtype == FLOAT64 and not isinstance(like, Number)
+    if isinstance(value, ArrayArgument):
+        return wrap(value.view if is_like_precise else dispatch.cast(value.view, value.dtype))
     if like is None or isinstance(value, Number):
         return Tensor(value)
-    precise = like.dtype == FLOAT64 and not isinstance(like, Number) and np.asarray(value).dtype.kind == "f"
+    if _lists_recorded_tensors(value):
+        return Tensor(value, FLOAT64 if is_like_precise else None)
+    precise = is_like_precise and np.asarray(value).dtype.kind == "f"
     array = conversion.to_array(value, FLOAT64 if precise else None)
-    return wrap(recording.constant(like._view.buffer.backend, array))
+    return wrap(recording.constant(like.view.buffer.backend, array))
 
 
 def _operand(value: Any, like: Tensor) -> Operand:
     if isinstance(value, Tensor):
-        return value._view
+        return value.view
     if isinstance(value, np.bool_ | np.integer | np.floating):
         value = value.item()
-    return value if type(value) in (bool, int, float) else as_tensor(value, like)._view
+    return value if type(value) in (bool, int, float) else as_tensor(value, like).view
 
 
 def _as_arrays(value: Any) -> Any:
@@ -380,8 +463,8 @@ def _as_arrays(value: Any) -> Any:
     return type(value)(map(_as_arrays, value)) if type(value) in (list, tuple) else value
 
 
-def apply(function: str, *values: Any, out: Tensor | None = None) -> Tensor:
-    """One of the op set's map functions, with broadcasting and dtype promotion."""
+def _most_precise(values: tuple[Any, ...]) -> Tensor:
+    """The tensor that constants among `values` should be like."""
     like = None
     for value in values:
         if isinstance(value, Tensor) and (
@@ -389,11 +472,53 @@ def apply(function: str, *values: Any, out: Tensor | None = None) -> Tensor:
         ):
             like = value
     assert like is not None
+    return like
+
+
+def _kind(value: Any, operand: Operand) -> str:
+    """What `map_dtypes` needs to know of an operand."""
+    if type(value) is Number:
+        return "float"
+    return operand.buffer.dtype.char if type(operand) is View else type(operand).__name__
+
+
+def _apply_to_arrays(function: str, values: tuple[Any, ...], out: Tensor | None) -> Tensor:
+    """`apply`, where some of the values are array arguments."""
+    tensors = tuple(filter(_is_true_tensor, values))
+    if tensors and not isinstance(out, ArrayArgument):
+        like = _most_precise(tensors)
+        values = tuple(as_tensor(x, like) if isinstance(x, ArrayArgument) else x for x in values)
+        return apply(function, *values, out=out)
+    like = _most_precise(values)
+    exact = [x if np.isscalar(x) or isinstance(x, Number) else _exact(x, like) for x in values]
+    if out is not None:
+        apply(function, *exact, out=wrap(out.view))
+        return out
+    operands = [_operand(value, like) for value in exact]
+    kinds = tuple(map(_kind, exact, operands))
+    result, dtype = dispatch.map_dtypes(function, kinds)
+    if result.kind == "f" and dtype == FLOAT64:  # NumPy's floats from integers are float64
+        result = FLOAT64
+    return wrap(dispatch.map_new(result, function, dtype, *operands), ArrayArgument)
+
+
+def _warn_if_gradient_broadcasts(gradient: Tensor, term: Operand) -> None:
+    if isinstance(term, View) and term.size < gradient.size:
+        warnings.warn(
+            f"a tensor of shape {term.shape} was added to a gradient of shape {gradient.shape}, so several "
+            "elements got the same value. If the input may have no batch axis, reshape it to "
+            "(-1, features) before sum(axis=0)",
+            stacklevel=4,
+        )
+
+
+def apply(function: str, *values: Any, out: Tensor | None = None) -> Tensor:
+    """One of the op set's map functions, with broadcasting and dtype promotion."""
+    if ArrayArgument in map(type, values):
+        return _apply_to_arrays(function, values, out)
+    like = _most_precise(values)
     operands = [_operand(value, like) for value in values]
-    kinds = tuple(
-        "float" if type(value) is Number else x.buffer.dtype.char if type(x) is View else type(x).__name__
-        for value, x in zip(values, operands, strict=True)
-    )
+    kinds = tuple(map(_kind, values, operands))
     result, dtype = dispatch.map_dtypes(function, kinds)
     if out is None:
         is_number = result == FLOAT64 and dispatch.NUMBER_KINDS.issuperset(kinds)
@@ -403,6 +528,8 @@ def apply(function: str, *values: Any, out: Tensor | None = None) -> Tensor:
     for operand in operands:
         if isinstance(operand, View):
             operand.broadcast(out.shape)  # raises if it does not fit
-    dispatch.map_into(out._view, function, dtype, *operands)
-    dispatch.note_assignment(out._view)
+    if out.view.buffer.write_flag is not None and function in ("add", "subtract"):
+        _warn_if_gradient_broadcasts(out, operands[-1])
+    dispatch.map_into(out.view, function, dtype, *operands)
+    dispatch.note_assignment(out.view)
     return out

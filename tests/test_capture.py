@@ -58,7 +58,8 @@ def test_what_chooses_a_recording(backend):
     assert scale(np.array([2.0]), 2.0).item() == 4
     assert scale(mt.ones(2), 1.0, times=5).tolist() == [5, 5]
     assert scale(mt.ones(2), 1.0, times=6).tolist() == [6, 6]
-    assert recorded == [((1,), 1), ((2,), 5), ((2,), 6)]
+    assert scale(np.array([3.0]), 1.0).item() == 3
+    assert recorded == [((1,), 1), ((1,), 1), ((2,), 5), ((2,), 6)]
 
 
 def test_a_float_argument_behaves_as_a_float(backend):

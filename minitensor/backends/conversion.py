@@ -17,16 +17,21 @@ ShapeLike = int | Sequence[int]
 Axes = int | Sequence[int] | None
 
 
-def to_array(data: Any, dtype: DType | None = None) -> Array:
-    """Host data in one of our dtypes. It may share memory with `data`."""
+def to_numpy(data: Any) -> Array:
+    """Lists, or any library's array, as a NumPy array. It may share memory with `data`."""
     if hasattr(data, "__cuda_array_interface__"):  # CuPy's and PyTorch's refuse np.asarray
         data = np.from_dlpack(data, device="cpu")
     elif hasattr(data, "__dlpack__") and not hasattr(data, "__array__"):
         data = np.from_dlpack(data)
     try:
-        array = np.asarray(data)
+        return np.asarray(data)
     except ValueError as error:
         raise ValueError(f"cannot make a tensor from rows of different lengths: {error}") from None
+
+
+def to_array(data: Any, dtype: DType | None = None) -> Array:
+    """Host data in one of our dtypes. It may share memory with `data`."""
+    array = to_numpy(data)
     default = dtypes.for_data(array.dtype)
     if array.dtype == np.uint64 and dtype is None and (array >> 63).any():
         raise ValueError("the data holds integers too large for int64")

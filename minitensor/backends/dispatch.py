@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minitensor.backends import dtypes, ops
+from minitensor.backends import dtypes, ops, recording
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import BOOL, FLOAT64, INT64, Array, DType
 from minitensor.backends.memory import Shape, View
@@ -75,9 +75,19 @@ def dense(view: View, shape: Shape, dtype: DType) -> View:
 
 def note_assignment(view: View) -> None:
     """Every change that a user makes to an existing tensor ends here."""
-    view.buffer.version += 1
+    log = recording.undo_log()
+    if not (log and log.covers(view.buffer)):
+        view.buffer.version += 1
+        note_replays_write(view)
     if view.buffer.write_flag is not None:
         assign(view.buffer.write_flag, 1)
+
+
+def note_replays_write(view: View) -> None:
+    """Each replay of the recording in progress, if there is one, counts as an assignment to `view`."""
+    recorded = recording.active()
+    if recorded and view.buffer.owner is None:
+        recorded.assigned.add(view.buffer)
 
 
 def matmul(a: View, b: View) -> View:
@@ -166,7 +176,8 @@ def random(function: str, state: View, shape: Shape, dtype: DType) -> View:
     out = allocate(state.buffer.backend, shape, dtype)
     emit(Op("random", function, dtype, (out,), (state,)))
     counter = state.sliced([1])
-    map_into(counter, "add", INT64, counter, out.size)
+    with recording.logging_to(None):  # a stream moves on under `predict` too
+        map_into(counter, "add", INT64, counter, out.size)
     return out
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
 Shape = tuple[int, ...]
 
 
+class RunCount:
+    """How many times a recording has been replayed."""
+
+    runs = 0
+
+
 class Buffer:
     """A flat run of elements on one backend.
 
@@ -24,7 +31,13 @@ class Buffer:
     `memory` stays empty until the Program is built.
     """
 
-    __slots__ = ("backend", "dtype", "memory", "owner", "size", "version", "write_flag")
+    __slots__ = ("__dict__", "backend", "dtype", "memory", "owner", "size")
+
+    # Most buffers keep these defaults, so making one does not set them.
+    version = 0  # counts assignments, so a layer can tell that what it kept has changed
+    replays: tuple[RunCount, ...] = ()  # of the recordings that assign to it
+    write_flag: View | None = None  # a gradient's: a scalar that every assignment sets to 1
+    sources: Mapping[int, int] = MappingProxyType({})  # by layer, the latest forward pass that it comes from
 
     def __init__(
         self, backend: Backend, size: int, dtype: DType, owner: object = None, memory: Any = None
@@ -34,8 +47,11 @@ class Buffer:
         self.dtype = dtype
         self.owner = owner
         self.memory: Any = backend.allocate(self.nbytes) if owner is None and memory is None else memory
-        self.version = 0  # counts assignments, so a layer can tell that what it kept has changed
-        self.write_flag: View | None = None  # a scalar that every assignment sets to 1
+
+    @property
+    def writes(self) -> int:
+        """A count that rises with every assignment, those of replays included."""
+        return self.version + sum(count.runs for count in self.replays)
 
     @property
     def nbytes(self) -> int:

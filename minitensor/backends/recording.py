@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from minitensor.backends import selection
+from minitensor.backends import dtypes, selection
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import Array, DType
-from minitensor.backends.memory import Shape, View
+from minitensor.backends.memory import Buffer, Shape, View
 from minitensor.backends.ops import Op
 
 HOST = "host"  # the kind of an op that no backend sees: a Program is cut there
@@ -22,13 +22,60 @@ class Recording:
         self.backend = backend
         self.ops: list[Op] = []
         self.host_calls: dict[View, Callable[[Array], object]] = {}  # by the view that each works on
+        self.constants: set[Buffer] = set()  # host values that it uploaded
+        self.assigned: set[Buffer] = set()  # the tensors from outside that the user's code assigns to
         self.identity = object()  # marks intermediates, which must not keep the op list alive
 
 
-_active: ContextVar[Recording | None] = ContextVar("recording", default=None)
+class EscapedError(RuntimeError):
+    """A tensor of one recording was used outside it."""
 
+    buffer: Buffer | None = None
+
+
+class UndoLog:
+    """The old values of whatever is overwritten, to put back later."""
+
+    def __init__(self, exempt: Iterable[Buffer]) -> None:
+        self.exempt = set(map(id, exempt))  # writes to these stay. New buffers join them
+        self.old_values: dict[View, View] = {}
+
+    def covers(self, buffer: Buffer) -> bool:
+        """Whether a write to `buffer` will be undone."""
+        return id(buffer) not in self.exempt
+
+    def save(self, view: View) -> None:
+        """Call it before writing to `view`."""
+        if self.covers(view.buffer) and view not in self.old_values:
+            self.old_values[view] = allocate(view.buffer.backend, view.shape, view.dtype)
+            _copy(self.old_values[view], view)
+
+    def undo(self) -> None:
+        """Put the old values back. The latest goes first, since views may overlap."""
+        with logging_to(None):
+            for view, old in reversed(self.old_values.items()):
+                _copy(view, old)
+
+
+def _copy(target: View, source: View) -> None:
+    emit(Op("map", "copy", dtypes.arithmetic(source.dtype), (target,), (source,)))
+
+
+_active: ContextVar[Recording | None] = ContextVar("recording", default=None)
+_undo_log: ContextVar[UndoLog | None] = ContextVar("undo log", default=None)
 
 active = _active.get  # the recording in progress, or None
+undo_log = _undo_log.get  # that of the `predict` in progress, or None
+
+
+@contextmanager
+def logging_to(log: UndoLog | None) -> Iterator[None]:
+    """Within the block, `log` saves what is overwritten. With None, every write stays."""
+    token = _undo_log.set(log)
+    try:
+        yield
+    finally:
+        _undo_log.reset(token)
 
 
 def identity() -> object | None:
@@ -45,10 +92,11 @@ def recorded_ops() -> Sequence[Op]:
 
 @contextmanager
 def record(backend: Backend) -> Iterator[Recording]:
+    """Within the block, ops are listed and not run."""
     recording = Recording(backend)
     token = _active.set(recording)
     try:
-        with selection.using(backend):
+        with selection.using(backend), logging_to(None):
             yield recording
     finally:
         _active.reset(token)
@@ -61,6 +109,7 @@ def refuse(action: str, advice: str) -> None:
 
 
 def check_usable(view: View, backend: Backend) -> None:
+    """Raise unless work on `backend` can use the view here and now."""
     buffer = view.buffer
     if buffer.backend is not backend:
         raise ValueError(
@@ -68,23 +117,45 @@ def check_usable(view: View, backend: Backend) -> None:
             "backend before making tensors and networks, or copy to the current one with Tensor(t)"
         )
     if buffer.owner is not None and buffer.owner is not identity():
-        raise RuntimeError(
+        error = EscapedError(
             "this tensor is an intermediate that escaped from a captured function, and holds no value. "
             "Return it from the function, or assign it into a tensor made outside: kept[...] = value"
         )
+        error.buffer = buffer
+        raise error
 
 
 def allocate(backend: Backend, shape: Shape, dtype: DType) -> View:
-    return View.new(backend, shape, dtype, identity())
+    """Uninitialised memory, which is an intermediate while recording."""
+    view = View.new(backend, shape, dtype, identity())
+    if log := _undo_log.get():
+        log.exempt.add(id(view.buffer))
+    return view
+
+
+def _inherit_sources(out: Buffer, sources: Mapping[int, int]) -> None:
+    if not out.sources:
+        out.sources = sources
+    elif out.sources is not sources:
+        newer = {layer: number for layer, number in sources.items() if number > out.sources.get(layer, -1)}
+        out.sources = {**out.sources, **newer}
 
 
 def emit(op: Op) -> None:
+    """Run the op, or add it to the recording in progress."""
     recording = _active.get()
-    backend = op.outputs[0].buffer.backend if recording is None else recording.backend
+    out = op.outputs[0]
+    backend = out.buffer.backend if recording is None else recording.backend
     for view in op.views():
         check_usable(view, backend)
-    if 0 in op.outputs[0].shape:
+        # Gradients take no sources, or the weights would pass them on to every later result.
+        if view.buffer.sources and out.buffer.write_flag is None:
+            _inherit_sources(out.buffer, view.buffer.sources)
+    if 0 in out.shape:
         return
+    if log := _undo_log.get():
+        for view in op.outputs:
+            log.save(view)
     if recording is None:
         backend.execute(op)
     else:
@@ -92,6 +163,7 @@ def emit(op: Op) -> None:
 
 
 def call_with_array(function: Callable[[Array], object], view: View) -> None:
+    """Let `function` change the view's values, as a NumPy array."""
     backend = view.buffer.backend
     function(array := backend.native_array(view) if backend.is_host else backend.read(view))
     if not backend.is_host:
@@ -112,10 +184,15 @@ def constant(backend: Backend, values: Array) -> View:
     """Host values in memory of their own, even while recording. No recorded op may write to it."""
     view = View.new(backend, values.shape, values.dtype)
     backend.write(view, values)
+    if recording := _active.get():
+        recording.constants.add(view.buffer)
+    if log := _undo_log.get():
+        log.exempt.add(id(view.buffer))
     return view
 
 
 def check_readable(view: View) -> None:
+    """Raise unless the view has values that the host may read."""
     refuse(
         "read a tensor's value on the host",
         "a replay runs no Python. Return the tensor and read it outside, or branch with where()",
@@ -124,6 +201,7 @@ def check_readable(view: View) -> None:
 
 
 def read(view: View) -> Array:
+    """A copy of the view's values on the host."""
     if _active.get() is not None or view.buffer.owner is not None:
         check_readable(view)
     return view.buffer.backend.read(view)

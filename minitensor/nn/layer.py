@@ -22,8 +22,8 @@ class Layer:
     parameter's `grad` and returns the input's gradient. `predict` and `parameters=False` then just work.
     """
 
-    _forward_pass: bookkeeping.ForwardPass | None = None
-    _state_names: tuple[str, ...] = ()  # of the plain tensors that it was built with
+    latest_forward_pass: bookkeeping.ForwardPass | None = None
+    state_tensor_names: tuple[str, ...] = ()  # of the plain tensors that it was built with
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -47,11 +47,11 @@ class Layer:
         return self.forward(x, *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """The output alone: keeps nothing, and disturbs no pending backward pass."""
-        with bookkeeping.running(None, None):
-            return self.forward(x, *args, **kwargs)
+        """The output alone: it keeps nothing, changes no state, and disturbs no pending backward pass."""
+        output: Tensor = bookkeeping.predict(self, x, args, kwargs)
+        return output
 
-    def _members(self) -> Mapping[str, Any]:
+    def named_members(self) -> Mapping[str, Any]:
         """Where to look for parameters, by the names that they get in a state dict."""
         return vars(self)
 
@@ -67,8 +67,8 @@ class Layer:
                 yield name[1:], value
             elif isinstance(value, Layer):
                 seen.add(id(value))
-                for key, member in value._members().items():
-                    yield from search(f"{name}.{key}", member, key in value._state_names)
+                for key, member in value.named_members().items():
+                    yield from search(f"{name}.{key}", member, key in value.state_tensor_names)
             elif isinstance(value, list | tuple | dict):
                 for place, member in value.items() if isinstance(value, dict) else enumerate(value):
                     yield from search(f"{name}.{place}", member, False)
@@ -99,9 +99,9 @@ class Layer:
     def __deepcopy__(self: Self, memo: dict[Any, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
         for tensor in bookkeeping.tensors_in(vars(self)):
-            if tensor._view.buffer.owner is not None:  # kept from a recording, so it has no value
+            if tensor.view.buffer.owner is not None:  # kept from a recording, so it has no value
                 memo[id(tensor)] = tensor
-        members = {name: value for name, value in vars(self).items() if name != "_forward_pass"}
+        members = {name: value for name, value in vars(self).items() if name != "latest_forward_pass"}
         vars(twin).update(copy.deepcopy(members, memo))
         return twin
 
@@ -111,8 +111,9 @@ class Layer:
                 f"{type(self).__name__}.{name} is a Parameter, and replacing it would stop its training: "
                 f"assign into it with `layer.{name}[...] = value`"
             )
-        if type(value) is Tensor and self._forward_pass is None and not bookkeeping.is_running(self):
-            super().__setattr__("_state_names", (*self._state_names, name))
+        is_being_built = self.latest_forward_pass is None and not bookkeeping.is_running(self)
+        if type(value) is Tensor and is_being_built and name not in self.state_tensor_names:
+            super().__setattr__("state_tensor_names", (*self.state_tensor_names, name))
         super().__setattr__(name, value)
 
 

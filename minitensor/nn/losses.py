@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import math
+import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
-from minitensor.backends import dispatch
+from minitensor.backends import dispatch, recording
 from minitensor.checks import real_number
 from minitensor.functions import exp, log, where
 from minitensor.nn import bookkeeping
 from minitensor.tensor import Tensor, as_tensor, wrap
 
+_BINARY_ADVICE = (
+    "For two classes with one logit z a row, you want binary cross-entropy: give the network two outputs, or "
+    "pass the logits concat([zeros_like(z), z], axis=-1), with z of shape (..., 1) and integer labels"
+)
+
 
 class Loss(ABC):
-    _forward_pass: bookkeeping.ForwardPass | None = None
+    """Call it on a prediction and a target, then ask for the gradient of that call."""
+
+    latest_forward_pass: bookkeeping.ForwardPass | None = None
 
     def __call__(self, prediction: Any, target: Any) -> Tensor:
         prediction = as_tensor(prediction)
@@ -23,13 +31,16 @@ class Loss(ABC):
         if prediction.size == 0:
             raise ValueError(f"{type(self).__name__} got an empty prediction, of shape {prediction.shape}")
         value = self._forward(prediction, as_tensor(target, like=prediction))
-        self._forward_pass = bookkeeping.ForwardPass()
+        self.latest_forward_pass = bookkeeping.ForwardPass(sources=prediction.view.buffer.sources)
         return value
 
     def compute_gradient(self) -> Tensor:
         """d(loss)/d(prediction) for the latest call."""
-        bookkeeping.pending(self)
-        return self._backward()
+        forward = bookkeeping.pending(self)
+        gradient = self._backward()
+        # A layer can then tell whether this is the gradient of its own latest output.
+        gradient.view.buffer.sources = {**forward.sources, bookkeeping.LOSS: 0}
+        return gradient
 
     @abstractmethod
     def _forward(self, prediction: Tensor, target: Tensor) -> Tensor: ...
@@ -87,6 +98,11 @@ class CrossEntropyLoss(Loss):
     def _forward(self, prediction: Tensor, target: Tensor) -> Tensor:
         if prediction.ndim == 0:
             raise ValueError("CrossEntropyLoss needs logits of shape (..., classes), got a scalar")
+        if prediction.shape[-1] == 1:
+            raise ValueError(
+                f"CrossEntropyLoss got logits of shape {prediction.shape}. The softmax of one class is "
+                f"always 1, so the loss would always be 0. {_BINARY_ADVICE}"
+            )
         self._target = self._probabilities(prediction, target)
         shifted = prediction - prediction.max(axis=-1, keepdims=True)  # so that exp cannot overflow
         self._log_softmax = shifted - log(exp(shifted).sum(axis=-1, keepdims=True))
@@ -101,15 +117,22 @@ class CrossEntropyLoss(Loss):
     def _probabilities(self, logits: Tensor, target: Tensor) -> Tensor:
         if target.dtype.kind == "f" and target.shape == logits.shape:
             self._check_alike(logits, target)
+            if logits.ndim == 1 and recording.active() is None and abs(target.sum().item() - 1) > 0.01:
+                warnings.warn(
+                    f"CrossEntropyLoss reads logits of shape {logits.shape} as one row of classes, but the "
+                    f"target's probabilities do not sum to 1. {_BINARY_ADVICE}",
+                    stacklevel=4,
+                )
             return target.copy()
         if target.dtype.kind not in "iu" or target.shape != logits.shape[:-1]:
+            advice = f". {_BINARY_ADVICE}" if logits.ndim == 1 else ""
             raise ValueError(
                 f"CrossEntropyLoss needs integer labels of shape {logits.shape[:-1]} or probabilities of "
-                f"shape {logits.shape}, got {target.dtype} of shape {target.shape}"
+                f"shape {logits.shape}, got {target.dtype} of shape {target.shape}{advice}"
             )
         classes = as_tensor(range(logits.shape[-1]), like=logits)
         try:  # looking each label up checks its range, on replay too
-            labels = wrap(dispatch.gather(classes._view, target._view, "strict"))
+            labels = wrap(dispatch.gather(classes.view, target.view, "strict"))
         except IndexError as error:
             raise IndexError(f"CrossEntropyLoss needs labels from 0 to {len(classes) - 1}: {error}") from None
         return (labels[..., None] == classes).astype(logits.dtype)

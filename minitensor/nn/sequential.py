@@ -33,7 +33,7 @@ class Sequential(Layer):
             dy = layer.compute_gradient(dy, parameters)
         return dy
 
-    def _members(self) -> Mapping[str, Any]:
+    def named_members(self) -> Mapping[str, Any]:
         return {str(position): layer for position, layer in enumerate(self.layers)} | vars(self)
 
     def __len__(self) -> int:

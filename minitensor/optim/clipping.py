@@ -25,7 +25,7 @@ def clip_grad_norm(parameters: Iterable[Parameter], max_norm: float | Tensor) ->
     norm = sqrt(stack([(gradient * gradient).sum() for gradient in gradients]).sum())
     scale = minimum(_limit("max_norm", max_norm) / (norm + 1e-6), 1)
     for gradient in gradients:
-        dispatch.map_into(gradient._view, "multiply", gradient.dtype, gradient._view, scale._view)
+        dispatch.map_into(gradient.view, "multiply", gradient.dtype, gradient.view, scale.view)
     return norm
 
 
@@ -34,4 +34,4 @@ def clip_grad_value(parameters: Iterable[Parameter], clip_value: float | Tensor)
     limit = _limit("clip_value", clip_value)
     for parameter in parameter_list(parameters):
         gradient = parameter.grad
-        dispatch.map_into(gradient._view, "copy", gradient.dtype, gradient.clip(-limit, limit)._view)
+        dispatch.map_into(gradient.view, "copy", gradient.dtype, gradient.clip(-limit, limit).view)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minitensor import state
-from minitensor.backends import dispatch, recording, selection
+from minitensor.backends import recording, selection
 from minitensor.backends.ops import Op
 from minitensor.checks import real_number
 from minitensor.functions import zeros, zeros_like
@@ -29,11 +29,13 @@ def parameter_list(parameters: Iterable[Parameter]) -> list[Parameter]:
     for parameter in unique:
         if not isinstance(parameter, Parameter):
             raise TypeError(f"expected Parameters, like net.parameters(); got a {type(parameter).__name__}")
-        recording.check_usable(parameter._view, unique[0]._view.buffer.backend)
+        recording.check_usable(parameter.view, unique[0].view.buffer.backend)
     return unique
 
 
 class Optimizer:
+    """Steps each parameter with one op. `kind` and `function` name it, and `moments` names its state."""
+
     def __init__(
         self,
         parameters: Iterable[Parameter],
@@ -44,8 +46,9 @@ class Optimizer:
     ) -> None:
         recording.refuse("create an optimiser", "build it outside")
         self._parameters = parameter_list(parameters)
-        self._kind, self._function = kind, function
-        with selection.using(self._parameters[0]._view.buffer.backend):
+        self._kind = kind
+        self._function = function
+        with selection.using(self._parameters[0].view.buffer.backend):
             self._settings = Tensor(np.array(settings), "float64")  # a tensor, so that a replay sees a new lr
             self._steps = [zeros((), "int64") for _ in self._parameters]
         self._moments = [{name: zeros_like(parameter) for name in moments} for parameter in self._parameters]
@@ -54,7 +57,7 @@ class Optimizer:
     def lr(self) -> float:
         """Inside a captured function it is a scalar tensor, so that `opt.lr *= 0.99` is recorded."""
         if recording.identity() is not None:
-            return wrap(self._settings[0]._view, Number)  # type: ignore[return-value]
+            return wrap(self._settings[0].view, Number)  # type: ignore[return-value]
         return float(self._settings[0])
 
     @lr.setter
@@ -62,7 +65,7 @@ class Optimizer:
         self._settings[0] = value if isinstance(value, Tensor) else real_number("lr", value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name != "lr" and name[0] != "_" and name in inspect.signature(type(self)).parameters:
+        if name != "lr" and not name.startswith("_") and name in inspect.signature(type(self)).parameters:
             raise AttributeError(f"only lr can be changed; {name} is fixed when the optimiser is made")
         super().__setattr__(name, value)
 
@@ -70,13 +73,13 @@ class Optimizer:
         """Update each parameter that has had a gradient since the last step, and clear the gradients."""
         # Three loops and not one, so that threads need not wait for each other at every parameter.
         for parameter, steps in zip(self._parameters, self._steps, strict=True):
-            steps += parameter._received
+            steps += parameter.has_gradient
         for parameter, steps, moments in zip(self._parameters, self._steps, self._moments, strict=True):
-            outputs = tuple(tensor._view for tensor in (parameter, parameter._grad, *moments.values()))
-            inputs = (steps._view, parameter._received._view, self._settings._view)
+            outputs = tuple(tensor.view for tensor in (parameter, parameter.grad_sum, *moments.values()))
+            inputs = (steps.view, parameter.has_gradient.view, self._settings.view)
             recording.emit(Op(self._kind, self._function, parameter.dtype, outputs, inputs))
         for parameter in self._parameters:
-            dispatch.assign(parameter._received._view, 0)
+            parameter.note_step()
 
     def zero_grad(self) -> None:
         """Discard the gradients without a step. After `step()` there are none to discard."""
@@ -94,4 +97,5 @@ class Optimizer:
         return state.snapshot(self._tensors())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take what `state_dict()` gave. A state that does not fit changes nothing."""
         state.restore(self._tensors(), state_dict)

@@ -253,7 +253,8 @@ def test_a_tensor_that_a_layer_is_built_with_is_state():
         [],
         layer.mean.item(),
     )
-    layer(mt.ones(1)), layer.predict(mt.ones(1))
+    layer(mt.ones(1))
+    layer.mean += 1
     with pytest.raises(RuntimeError, match="changed in place"):
         layer.compute_gradient(mt.ones(1))
 

@@ -64,3 +64,16 @@ def test_a_label_out_of_range_raises(backend, mode, label):
 def test_labels_of_the_wrong_form():
     with pytest.raises(ValueError, match=r"integer labels of shape \(2,\)"):
         mt.CrossEntropyLoss()(mt.ones((2, 3)), mt.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("logits", "target"), [([[0.5], [2.0]], [0, 0]), ([[0.5], [2.0]], [[1.0], [0.0]]), ([0.5, 2.0], [0, 1])]
+)
+def test_one_logit_a_row_points_to_binary_cross_entropy(mode, logits, target):
+    with pytest.raises(ValueError, match="binary cross-entropy"):
+        mode(mt.CrossEntropyLoss())(mt.Tensor(logits), mt.Tensor(target))
+
+
+def test_flat_logits_with_a_label_for_each_warn():
+    with pytest.warns(UserWarning, match="binary cross-entropy"):
+        mt.CrossEntropyLoss()(mt.ones(3), mt.Tensor([1.0, 0.0, 1.0]))

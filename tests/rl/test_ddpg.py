@@ -45,7 +45,7 @@ def test_both_whole_losses_against_finite_differences(backend, mode, observation
         return (0.7 * (chosen**2).mean() - critic.predict(mt.concat([inputs, chosen], 1)).mean()).item()
 
     assert mode(agent._actor_gradient)(inputs).item() == pytest.approx(actor_loss())
-    assert not any(parameter.grad.any() or parameter._received for parameter in critic.parameters())
+    assert not any(parameter.grad.any() or parameter.has_gradient for parameter in critic.parameters())
     batch = Transitions(inputs, action, None, None, None)
     assert mode(agent._critic_gradient)(batch, target)[0].item() == pytest.approx(critic_loss())
     for network, loss in ((actor, actor_loss), (critic, critic_loss)):
