@@ -97,6 +97,7 @@ class Captured(Generic[P, R]):
         self._lock = threading.RLock()  # a recording's memory serves one call at a time
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Replay the recording for arguments like these, making it first if there is none."""
         return self._call(1, args, kwargs)
 
     def repeat(self, count: int, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -125,7 +126,8 @@ class Captured(Generic[P, R]):
                 replay = self._replay_for(key, backend, args, kwargs)
             if replay.has_effects:
                 # Under `predict` every write must be seen, so that it can be undone.
-                if recording.undo_log() or (tensor_backend and replay.is_aliased(inputs)):
+                may_alias = tensor_backend or replay.changed
+                if recording.undo_log() or (may_alias and replay.is_aliased(inputs)):
                     with selection.using(backend):
                         return self._call_plainly(repeats, args, kwargs)
                 if replay.changed_containers:

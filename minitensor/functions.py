@@ -13,10 +13,12 @@ from minitensor.tensor import ArrayArgument, Number, Tensor, apply, as_tensor, w
 
 
 def empty(shape: ShapeLike, dtype: Any = "float32") -> Tensor:
+    """A tensor whose values are arbitrary until they are assigned."""
     return wrap(recording.allocate(selection.current(), conversion.to_shape(shape), dtypes.parse(dtype)))
 
 
 def full(shape: ShapeLike, fill_value: Any, dtype: Any = None) -> Tensor:
+    """A tensor filled with `fill_value`, and of its dtype unless one is given."""
     if dtype is None:
         dtype = dtypes.for_data(
             fill_value.dtype if isinstance(fill_value, Tensor) else np.asarray(fill_value).dtype
@@ -27,18 +29,22 @@ def full(shape: ShapeLike, fill_value: Any, dtype: Any = None) -> Tensor:
 
 
 def zeros(shape: ShapeLike, dtype: Any = "float32") -> Tensor:
+    """A tensor of zeros."""
     return full(shape, 0, dtype or "float32")
 
 
 def ones(shape: ShapeLike, dtype: Any = "float32") -> Tensor:
+    """A tensor of ones."""
     return full(shape, 1, dtype or "float32")
 
 
 def zeros_like(tensor: Tensor) -> Tensor:
+    """Zeros of the tensor's shape and dtype, on its backend."""
     return _full_like(as_tensor(tensor), 0)
 
 
 def ones_like(tensor: Tensor) -> Tensor:
+    """Ones of the tensor's shape and dtype, on its backend."""
     return _full_like(as_tensor(tensor), 1)
 
 
@@ -48,14 +54,17 @@ def _full_like(tensor: Tensor, value: int) -> Tensor:
 
 
 def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any = None) -> Tensor:
+    """Evenly spaced values in [start, stop), or in [0, start) if there is no `stop`."""
     return Tensor(np.arange(0, start, step) if stop is None else np.arange(start, stop, step), dtype)
 
 
 def concat(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors along an axis that they have."""
     parts = [as_tensor(tensor) for tensor in tensors]
     if not parts:
         raise ValueError("there are no tensors to join")
-    first, dtype = parts[0], parts[0].dtype
+    first = parts[0]
+    dtype = first.dtype
     (axis,) = conversion.to_axes(axis, first.ndim)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for part in parts:
@@ -63,7 +72,8 @@ def concat(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
             raise ValueError(f"cannot join shapes {first.shape} and {part.shape} along axis {axis}")
         dtype = dtypes.promote(dtype, part.dtype)
     shape = (*before, sum(part.shape[axis] for part in parts), *after)
-    joined, start = recording.allocate(first.view.buffer.backend, shape, dtype), 0
+    joined = recording.allocate(first.view.buffer.backend, shape, dtype)
+    start = 0
     for part in parts:
         stop = start + part.shape[axis]
         dispatch.assign(joined.sliced([slice(None)] * axis + [slice(start, stop)]), part.view)
@@ -72,6 +82,7 @@ def concat(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
 
 
 def stack(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
     parts = [as_tensor(tensor) for tensor in tensors]
     if len({part.shape for part in parts}) != 1:
         raise ValueError(f"stack needs tensors of one shape, got {[part.shape for part in parts]}")
@@ -80,6 +91,7 @@ def stack(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
 
 
 def where(condition: Any, x: Any, y: Any) -> Tensor:
+    """`x` where the condition holds, and `y` elsewhere."""
     like = next((value for value in (x, y) if isinstance(value, Tensor)), None)
     mask = as_tensor(condition, like)
     return apply("where", mask if mask.dtype == dtypes.BOOL else mask != 0, x, y)
@@ -94,52 +106,65 @@ def _apply(function: str, first: Any, *rest: Any) -> Tensor:
 
 
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    """Each element limited to [min, max]. A bound of None is no bound."""
     return as_tensor(x).clip(min, max)
 
 
 def maximum(x: Any, y: Any) -> Tensor:
+    """The larger of each pair of elements."""
     return _apply("maximum", x, y)
 
 
 def minimum(x: Any, y: Any) -> Tensor:
+    """The smaller of each pair of elements."""
     return _apply("minimum", x, y)
 
 
 def abs(x: Tensor) -> Tensor:
+    """The absolute value of each element."""
     return _apply("abs", x)
 
 
 def sign(x: Tensor) -> Tensor:
+    """−1, 0 or 1, by the sign of each element."""
     return _apply("sign", x)
 
 
 def floor(x: Tensor) -> Tensor:
+    """Each element rounded down."""
     return _apply("floor", x)
 
 
 def sqrt(x: Tensor) -> Tensor:
+    """The square root of each element."""
     return _apply("sqrt", x)
 
 
 def exp(x: Tensor) -> Tensor:
+    """e to the power of each element."""
     return _apply("exp", x)
 
 
 def log(x: Tensor) -> Tensor:
+    """The natural logarithm of each element."""
     return _apply("log", x)
 
 
 def log1p(x: Tensor) -> Tensor:
+    """log(1 + x), accurate for small x."""
     return _apply("log1p", x)
 
 
 def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent of each element."""
     return _apply("tanh", x)
 
 
 def sin(x: Tensor) -> Tensor:
+    """The sine of each element, in radians."""
     return _apply("sin", x)
 
 
 def cos(x: Tensor) -> Tensor:
+    """The cosine of each element, in radians."""
     return _apply("cos", x)

@@ -89,6 +89,7 @@ def _basic(view: View, items: list[Item]) -> View | None:
 
 
 def select(view: View, key: Sequence[object]) -> View:
+    """view[key], which shares memory with `view` wherever NumPy's would."""
     items = normalised(view, key)
     part = _basic(view, items)
     if part is None:
@@ -108,7 +109,11 @@ def update(function: str, view: View, key: Sequence[object], values: Operand) ->
         elif not isinstance(values, View):
             values = np.array(values, view.dtype).item()
         dispatch.map_into(view, "where", view.dtype, mask, values, view)
-    elif (target := _basic(view, items := normalised(view, key))) is None:
+        dispatch.note_assignment(view)
+        return
+    items = normalised(view, key)
+    target = _basic(view, items)
+    if target is None:
         dispatch.scatter(function, *_as_rows(view, items), values)
     elif function == "add":
         addend = values.broadcast(target.shape) if isinstance(values, View) else values

@@ -164,12 +164,14 @@ class Holder:
 
 class _Dict(Holder):
     def read(self) -> dict[Any, Any]:
+        """The variables as they are now."""
         return dict(self.target)
 
     def name_of(self, key: Any) -> str:
         return f"{self.name}[{key!r}]" if isinstance(key, PLAIN) else f"{self.name}[...]"
 
     def restore(self, key: Any) -> None:
+        """Give a variable its old value, where that is possible."""
         if key in self.values:
             self.target[key] = self.values[key]
         else:
@@ -178,6 +180,7 @@ class _Dict(Holder):
 
 class _Globals(_Dict):
     def read(self) -> dict[Any, Any]:
+        """The variables as they are now."""
         return self._chosen(dict(self.target))
 
     def name_of(self, key: Any) -> str:
@@ -188,9 +191,11 @@ class _Collection(_Dict):
     """A list, a deque or a set."""
 
     def read(self) -> dict[Any, Any]:
+        """The variables as they are now."""
         return dict(enumerate(list(self.target)))
 
     def restore(self, key: Any) -> None:
+        """Give a variable its old value, where that is possible."""
         self.target.clear()
         refill = self.target.update if isinstance(self.target, set) else self.target.extend
         refill(self.values.values())
@@ -200,6 +205,7 @@ class _Cell(Holder):
     """A variable of an enclosing function."""
 
     def read(self) -> dict[Any, Any]:
+        """The variables as they are now."""
         try:
             return {"cell_contents": self.target.cell_contents}
         except ValueError:  # it has not been assigned yet
@@ -211,9 +217,11 @@ class _Cell(Holder):
 
 class _Array(_Cell):
     def read(self) -> dict[Any, Any]:
+        """The variables as they are now."""
         return {"bytes": np.asarray(self.target).tobytes()}
 
     def restore(self, key: Any) -> None:
+        """Give a variable its old value, where that is possible."""
         array = np.asarray(self.target)
         array[...] = np.frombuffer(self.values[key], array.dtype).reshape(array.shape)
 
@@ -222,10 +230,11 @@ class Stream(_Cell):
     """A random generator or an iterator. It can be seen to move, but is never moved back."""
 
     def read(self) -> dict[Any, Any]:
+        """The variables as they are now."""
         return {"position": _position_of(self.target)}
 
     def restore(self, key: Any) -> None:
-        pass
+        """Give a variable its old value, where that is possible."""
 
 
 class Change(NamedTuple):

@@ -164,6 +164,9 @@ class Replay:
 
     def is_aliased(self, inputs: list[Any]) -> bool:
         """Whether copying the inputs in and out would hide a write that eager code would see."""
+        for at in self.changed:
+            if type(inputs[at]) is not View and sum(given is inputs[at] for given in inputs) > 1:
+                return True
         buffers = [given.buffer if type(given) is View else None for given in inputs]
         if not self.program.written.isdisjoint(buffers):
             return True

@@ -87,22 +87,27 @@ class Tensor:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self.view.shape
 
     @property
     def dtype(self) -> DType:
+        """The element type, as a NumPy dtype."""
         return self.view.buffer.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.view.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self.view.size
 
     @property
     def backend(self) -> str:
+        """The name of the backend that holds it."""
         return self.view.buffer.backend.name
 
     # Reading on the host
@@ -112,11 +117,13 @@ class Tensor:
         return recording.read(self.view)
 
     def item(self) -> Any:
+        """Its one element, as a Python number."""
         if self.size != 1:
             raise ValueError(f"a tensor of shape {self.shape} is not one value: reduce it, or call numpy()")
         return self.numpy().item()
 
     def tolist(self) -> Any:
+        """Its elements, as nested Python lists."""
         return self.numpy().tolist()
 
     @contextmanager
@@ -187,6 +194,7 @@ class Tensor:
     # Copies and views
 
     def copy(self) -> Tensor:
+        """The same values in memory of their own."""
         return self._derived(dispatch.copy(self.view))
 
     __copy__ = copy
@@ -200,22 +208,27 @@ class Tensor:
         raise TypeError("tensors are not pickled: use t.numpy(), or mt.save(layer.state_dict(), path)")
 
     def astype(self, dtype: Any) -> Tensor:
+        """A copy in another dtype."""
         return wrap(dispatch.copy(self.view, dtypes.parse(dtype)))
 
     def reshape(self, *shape: ShapeLike) -> Tensor:
+        """The same elements under another shape, in which one length may be −1."""
         lengths = conversion.infer_shape(conversion.integers(shape), self.shape)
         return self._derived(dispatch.reshape(self.view, lengths))
 
     def flatten(self) -> Tensor:
+        """A copy with one axis."""
         return self.copy().reshape(-1)
 
     def squeeze(self, axis: Axes = None) -> Tensor:
+        """Drop the given axes of length 1, or all of them."""
         axes = [a for a in conversion.to_axes(axis, self.ndim) if axis is not None or self.shape[a] == 1]
         if any(self.shape[a] != 1 for a in axes):
             raise ValueError(f"cannot squeeze axis {axis} of shape {self.shape}: its length is not 1")
         return self.reshape([length for a, length in enumerate(self.shape) if a not in axes])
 
     def transpose(self, *axes: ShapeLike) -> Tensor:
+        """A view with the axes in the given order, or reversed."""
         order = conversion.to_axes(conversion.integers(axes), self.ndim) if axes else range(self.ndim)[::-1]
         if len(order) != self.ndim:
             raise ValueError(f"transposing a tensor of shape {self.shape} takes {self.ndim} axes, got {axes}")
@@ -223,6 +236,7 @@ class Tensor:
 
     @property
     def T(self) -> Tensor:
+        """A view with the axes reversed."""
         buffer, shape, strides, offset = self.view
         return self._derived(View(buffer, shape[::-1], strides[::-1], offset))
 
@@ -248,6 +262,7 @@ class Tensor:
 
     def _key(self, key: Any) -> list[Any]:
         def item(given: Any) -> Any:
+            """Its one element, as a Python number."""
             if isinstance(given, list | tuple | range | np.ndarray):
                 array = conversion.to_array(given, None if np.size(given) else INT64)
                 return recording.constant(self.view.buffer.backend, array)
@@ -308,6 +323,7 @@ class Tensor:
         return self
 
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        """Each element limited to [min, max]. A bound of None is no bound."""
         if min is None:
             return self.copy() if max is None else apply("minimum", self, max)
         return apply("maximum", self, min) if max is None else apply("clip", self, min, max)
@@ -325,34 +341,44 @@ class Tensor:
         return math.prod(self.shape[a] for a in conversion.to_axes(axis, self.ndim))
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """The sum over the given axes, or over all."""
         return self._reduce("sum", axis, keepdims)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """The mean over the given axes, or over all."""
         return self.sum(axis, keepdims=keepdims) / self._count(axis)
 
     def var(self, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        """The sum of squared deviations from the mean, divided by n − ddof."""
         deviation = self - self.mean(axis, keepdims=True)
         return (deviation * deviation).sum(axis, keepdims=keepdims) / max(self._count(axis) - ddof, 0)
 
     def std(self, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Tensor:
+        """The square root of `var`."""
         return apply("sqrt", self.var(axis, keepdims=keepdims, ddof=ddof))
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """The largest element over the given axes, or over all."""
         return self._reduce("max", axis, keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """The smallest element over the given axes, or over all."""
         return self._reduce("min", axis, keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        """The index of the largest element along an axis, or in the flattened tensor."""
         return self._reduce("argmax", axis, keepdims)
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        """The index of the smallest element along an axis, or in the flattened tensor."""
         return self._reduce("argmin", axis, keepdims)
 
     def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """Whether any element is non-zero, over the given axes or over all."""
         return (self != 0).sum(axis, keepdims=keepdims) > 0
 
     def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        """Whether every element is non-zero, over the given axes or over all."""
         return (self == 0).sum(axis, keepdims=keepdims) == 0
 
 

@@ -408,3 +408,9 @@ def test_an_object_argument_is_followed_through_its_operators_and_class_defaults
     assert last(table).item() == 2
     table.scale = 5
     assert last(table).item() == 10
+
+
+def test_an_array_passed_twice_is_one_array():
+    array = np.zeros(1)
+    assert mt.capture(lambda x, y: (x.__iadd__(1), y * 1)[1])(array, array).tolist() == [1]
+    assert array.tolist() == [1]

@@ -9,11 +9,13 @@ from minitensor.tensor import Tensor
 
 
 def check_activation(activation: str | None) -> None:
+    """Raise unless it names an activation, or is None."""
     if activation not in (None, "relu", "tanh"):
         raise ValueError(f"{unknown('activation', activation, ('relu', 'tanh'))} None means no activation.")
 
 
 def activate(activation: str | None, z: Tensor) -> Tensor:
+    """y = activation(z)"""
     if activation == "relu":
         return maximum(z, 0)
     return tanh(z) if activation == "tanh" else z

@@ -32,13 +32,16 @@ class Gaussian:
         self.std = exp(self.log_std)
 
     def sample(self) -> Tensor:
+        """One action for each row."""
         return self.mean + self.std * randn(self.mean.shape, dtype=self.mean.dtype)
 
     def log_prob(self, action: Tensor) -> Tensor:
+        """log π(action)"""
         z = (action - self.mean) / self.std
         return _summed(-0.5 * z * z - self.log_std - _LOG_ROOT_TAU)
 
     def entropy(self) -> Tensor:
+        """−E[log π]"""
         return _summed(self.log_std + (0.5 + _LOG_ROOT_TAU))
 
     def gradient(self, action: Tensor, d_log_prob: Tensor, d_entropy: float) -> Tensor:
@@ -75,12 +78,15 @@ class Categorical:
         return (action[:, :, None] == arange(self.p.shape[2], dtype=action.dtype)).astype(self.p.dtype)
 
     def log_prob(self, action: Tensor) -> Tensor:
+        """log π(action)"""
         return _summed(self._one_hot(action) * self.log_p)
 
     def entropy(self) -> Tensor:
+        """−E[log π]"""
         return -_summed(self.p * self.log_p)
 
     def gradient(self, action: Tensor, d_log_prob: Tensor, d_entropy: float) -> Tensor:
+        """By the output, given a loss's derivatives by `log_prob(action)` and by `entropy()`."""
         d_scores = d_log_prob[:, :, None] * (self._one_hot(action) - self.p)
         if d_entropy:
             terms = self.p * self.log_p
@@ -88,6 +94,7 @@ class Categorical:
         return d_scores.reshape(len(action), -1)
 
     def divergence_from(self, old: Categorical) -> Tensor:
+        """KL(old ‖ self)"""
         return _summed(old.p * (old.log_p - self.log_p))
 
     def fisher_product(self, change: Tensor) -> Tensor:

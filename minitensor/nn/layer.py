@@ -34,6 +34,7 @@ class Layer:
                 setattr(cls, name, manage(vars(author)[name]))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Compute the output, and keep what the backward pass needs in attributes."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(x)")
 
     def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
@@ -44,6 +45,7 @@ class Layer:
         raise NotImplementedError(f"{type(self).__name__} must define compute_gradient(dy)")
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """Run `forward`."""
         return self.forward(x, *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -76,19 +78,24 @@ class Layer:
         return dict(search("", self, False))
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """Each parameter once, with its key in the state dict."""
         return [(name, tensor) for name, tensor in self._tensors().items() if isinstance(tensor, Parameter)]
 
     def parameters(self) -> list[Parameter]:
+        """Each parameter once, those of inner layers included."""
         return [parameter for _, parameter in self.named_parameters()]
 
     def zero_grad(self) -> None:
+        """Discard the parameters' gradients."""
         for parameter in self.parameters():
             parameter.grad = None
 
     def state_dict(self) -> state.StateDict:
+        """Copies of the parameters and of the other state, as NumPy arrays."""
         return state.snapshot(self._tensors())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take what `state_dict()` gave. A state that does not fit changes nothing."""
         state.restore(self._tensors(), state_dict)
 
     def copy(self: Self, dtype: Any = None) -> Self:
@@ -118,6 +125,7 @@ class Layer:
 
 
 def check_input(layer: Layer, x: object, features: int, like: Tensor) -> None:
+    """Raise unless `x` is a tensor of shape (..., features) and of `like`'s dtype."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{layer} takes a Tensor, got {type(x).__name__}: wrap it in Tensor(...)")
     if x.shape[-1:] != (features,):

@@ -21,6 +21,7 @@ class LayerNorm(Layer):
         self.bias = Parameter(zeros(features), dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """(..., features) to (..., features)."""
         check_input(self, x, self.features, self.weight)
         centred = x - x.mean(axis=-1, keepdims=True)
         self.inverse_std = 1 / sqrt((centred * centred).mean(axis=-1, keepdims=True) + self.eps)  # (..., 1)
@@ -28,6 +29,7 @@ class LayerNorm(Layer):
         return self.unit * self.weight + self.bias
 
     def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+        """x reaches y directly, through the mean and through the variance."""
         if parameters:
             batch_axes = range(dy.ndim - 1)
             self.weight.grad += (dy * self.unit).sum(axis=batch_axes)

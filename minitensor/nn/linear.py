@@ -27,6 +27,7 @@ class Linear(Layer):
         self.bias = Parameter((2 * rand(out_features, dtype=dtype) - 1) * bound, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        """(..., in_features) to (..., out_features)."""
         check_input(self, x, self.in_features, self.weight)
         self.x = x.reshape(-1, self.in_features)  # (batch, in)
         y = activate(self.activation, self.x @ self.weight.T + self.bias)  # (batch, out)
@@ -34,6 +35,7 @@ class Linear(Layer):
         return y.reshape(*x.shape[:-1], self.out_features)
 
     def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+        """With dz the gradient before the activation: dW = dzᵀ x, db = Σ dz and dx = dz W."""
         dz = dy.reshape(-1, self.out_features)  # (batch, out)
         if self.y is not None:
             dz = activation_gradient(self.activation, self.y, dz)

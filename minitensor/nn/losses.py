@@ -25,6 +25,7 @@ class Loss(ABC):
     latest_forward_pass: bookkeeping.ForwardPass | None = None
 
     def __call__(self, prediction: Any, target: Any) -> Tensor:
+        """The mean loss, as a scalar tensor."""
         prediction = as_tensor(prediction)
         if prediction.dtype.kind != "f":
             raise TypeError(f"{type(self).__name__} needs a float prediction, got {prediction.dtype}")

@@ -18,22 +18,27 @@ class Sequential(Layer):
 
     def __init__(self, *layers: Layer | Sequence[Layer]) -> None:
         self.layers: list[Layer] = []
-        for layer in layers[0] if len(layers) == 1 and isinstance(layers[0], list | tuple) else layers:
+        if len(layers) == 1 and isinstance(layers[0], list | tuple):
+            layers = tuple(layers[0])
+        for layer in layers:
             if not isinstance(layer, Layer):
                 raise TypeError(f"Sequential takes Layer instances, got {layer!r}")
             self.layers.append(layer)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Run the layers from first to last."""
         for layer in self.layers:
             x = layer(x)
         return x
 
     def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+        """Go back through the layers from last to first."""
         for layer in reversed(self.layers):
             dy = layer.compute_gradient(dy, parameters)
         return dy
 
     def named_members(self) -> Mapping[str, Any]:
+        """A layer's name is its position, as in PyTorch."""
         return {str(position): layer for position, layer in enumerate(self.layers)} | vars(self)
 
     def __len__(self) -> int:

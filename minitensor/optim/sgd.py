@@ -33,7 +33,11 @@ class SGD(Optimizer):
         settings["sign"] = -1 if maximize else 1
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError("nesterov needs a momentum above 0 and no dampening")
-        without_momentum = "decaying" if weight_decay else "plain"
-        function = "nesterov" if nesterov else "momentum" if momentum else without_momentum
+        if nesterov:
+            function = "nesterov"
+        elif momentum:
+            function = "momentum"
+        else:
+            function = "decaying" if weight_decay else "plain"
         moments = ["momentum_buffer"] if momentum else []
         super().__init__(params, "sgd", function, [settings[name] for name in SGD_SETTINGS], moments)
