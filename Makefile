@@ -37,8 +37,10 @@ bench: $(VENV)/.installed-bench
 
 venv: $(BIN)/pip
 
+# The pip that comes with Python 3.10 backtracks without end over MuJoCo's dependencies.
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --upgrade pip
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable .

@@ -42,21 +42,23 @@ def pytest_generate_tests(metafunc):
         # The CUDA backends differ only in their memory, so a test of the kernels alone needs one of them.
         kernels_alone = metafunc.definition.get_closest_marker("kernels")
         emulated = [name for name in selection.NAMES if not (kernels_alone and name.startswith("cuda-"))]
+        if metafunc.definition.get_closest_marker("against_numpy"):
+            emulated.remove("numpy")
         metafunc.parametrize("backend", cuda if on_gpu else emulated, indirect=True)
     if "cuda" in metafunc.fixturenames:
         metafunc.parametrize("cuda", cuda, indirect=True)
 
 
-def needs_more_than_make_installs(item):
-    """Whether its fixtures need PyTorch, CuPy, or the g++ that builds the CUDA emulator."""
+def has_a_slow_fixture(item):
+    """Whether it starts MPI ranks, or needs PyTorch, CuPy, or the g++ that builds the CUDA emulator."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     is_on_cuda = str(parameters.get("backend")).startswith("cuda")
-    return is_on_cuda or bool({"torch", "cupy", "cuda", "emulated"} & set(item.fixturenames))
+    return is_on_cuda or bool({"mpiexec", "torch", "cupy", "cuda", "emulated"} & set(item.fixturenames))
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by marker
 def pytest_collection_modifyitems(config, items):
-    for item in filter(needs_more_than_make_installs, items):
+    for item in filter(has_a_slow_fixture, items):
         item.add_marker(pytest.mark.slow)
     if config.getoption("--gpu"):
         on_a_backend = [item for item in items if {"backend", "cuda"} & set(item.fixturenames)]

@@ -26,14 +26,17 @@ def test_custom_layer():
     assert float(text.split()[-1]) == pytest.approx(0.84, abs=0.05)
 
 
+@pytest.mark.slow
 def test_own_loop():
     assert int(re.search(r"(\d+)%", output("examples/own_loop.py"))[1]) >= 90
 
 
+@pytest.mark.slow
 def test_tensor_env(tmp_path):
     assert int(re.search(r"(\d+)%", output(ROOT / "examples/tensor_env.py", cwd=tmp_path))[1]) >= 90
 
 
+@pytest.mark.slow
 def test_pick_and_place():
     assert output("examples/pick_and_place.py").startswith("10 of 10")
 

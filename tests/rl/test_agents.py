@@ -154,6 +154,7 @@ class Flips(TensorEnv):
 
 
 @pytest.mark.parametrize("algo", CONTINUOUS[1:] + DISCRETE)
+@pytest.mark.slow
 def test_hindsight_works_with_each(algo):
     settings = {"hidden": [64], "lr": 3e-3, "actor_lr": 3e-3, "critic_lr": 3e-3, "gamma": 0.9, "polyak": 0.8}
     settings |= {"envs": 10, "updates_per_step": 0.5, "batch_size": 64, "quantiles": 4, "temperature": 0.05}
@@ -207,6 +208,7 @@ def test_a_prioritised_run_that_is_made_longer_equals_a_long_one():
     np.testing.assert_equal(timeless("longer")[1:], timeless("long")[1:])
 
 
+@pytest.mark.against_numpy
 @pytest.mark.parametrize("algo", [algo for algo in ALGORITHMS if algo != "a3c"])  # whose update is A2C's
 def test_every_backend_gives_the_references_run(backend, algo):
     tasks = {
@@ -218,10 +220,23 @@ def test_every_backend_gives_the_references_run(backend, algo):
     }
     env = f"minitensor/{tasks.get(algo, 'Pendulum')}-v0"
     settings = brief(algo, steps=36, envs=6, rollout=18, slices=2, updates_per_step=0.2, eval_episodes=0)
-    ours, reference = (rl.train(env, backend=name, **settings).folder for name in (backend, "numpy"))
-    expected = mt.load(reference / "policy.safetensors")
-    for name, values in mt.load(ours / "policy.safetensors").items():
-        np.testing.assert_allclose(values, expected[name], atol=2e-4, rtol=1e-3)
+    ours = rl.train(env, backend=backend, **settings)
+    reference = rl.train(env, backend="numpy", **settings)
+    assert f'backend = "{backend}"' in (ours.folder / "settings.toml").read_text()
+    assert 'backend = "numpy"' in (reference.folder / "settings.toml").read_text()
+    assert ours.metrics[-1]["updates"] == reference.metrics[-1]["updates"] > 0
+    for name, value in reference.metrics[-1].items():
+        if name.endswith("_loss"):
+            assert ours.metrics[-1][name] == pytest.approx(value, abs=2e-4, rel=1e-3), name
+
+    # The checkpoint adds the critics, the targets and the optimisers' moments.
+    for file, prefix in [("policy.safetensors", ""), ("checkpoint.safetensors", "agent.")]:
+        expected = mt.load(reference.folder / file)
+        found = mt.load(ours.folder / file)
+        names = [name for name in expected if name.startswith(prefix)]
+        assert names
+        for name in names:
+            np.testing.assert_allclose(found[name], expected[name], atol=2e-4, rtol=1e-3, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -306,6 +321,7 @@ def test_a_subclass_may_end_episodes_early():
     assert means == pytest.approx([1, 1])
 
 
+@pytest.mark.slow
 def test_dqn_learns_the_mean_of_a_rare_large_reward():
     agent = rl.DQN(UNIT, Discrete(2), hidden=[], lr=0.1, max_grad_norm=100, batch_size=256)
     for action, reward in [(0, 5), (1, 100), *[(1, 0)] * 4]:

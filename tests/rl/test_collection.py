@@ -106,6 +106,7 @@ def test_the_policy_is_exactly_one_round_behind():
         assert (actions * 1024).tolist() == np.repeat(updates, 10).tolist()
 
 
+@pytest.mark.slow
 def test_copies_and_workers_learn():
     run = rl.train(Point, steps=4000, envs=5, policy_lag=True, workers=2, eval_episodes=30)
     last = run.metrics[-1]
@@ -134,6 +135,7 @@ def test_a_vector_environment_gives_the_same_run_and_resumes(kind, mode):
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.slow
 def test_a_vector_environment_that_resets_itself_learns_and_goes_on(mode):
     env = VectorWrapper(points(mode=mode))
     rl.train(env, out="run", steps=1500, eval_every=500)

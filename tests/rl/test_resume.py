@@ -181,6 +181,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_sigkill_at_many_moments(tmp_path):
     """Each life ends at a random call or return inside the code that reads and writes the files."""
     result = python("-c", KILLER, repr(BRIEF | {"checkpoint_every": 13}), cwd=tmp_path)
@@ -281,6 +282,17 @@ def test_a_policy_that_claims_a_huge_network_allocates_nothing():
         mt.load_policy(path)
 
 
+# What the release that wrote each format got by training its fixture on to step 60.
+RESUMED = {
+    "format-1": {
+        "episodes": [1, 2, 2, 4],
+        "critic_loss": [0.826906, 0.451280, 0.879023, 0.622569],
+        "actor_loss": [0.191827, 0.027397, 0.296441, 0.368787],
+        "action": [2.770409, 2.033502],
+    }
+}
+
+
 @pytest.mark.parametrize(
     "fixture", sorted((ROOT / "tests" / "fixtures").glob("format-*")), ids=lambda path: path.name
 )
@@ -290,6 +302,13 @@ def test_a_run_of_each_format_version_opens_and_goes_on(fixture):
     np.testing.assert_allclose(mt.load_policy("run")(expected["observation"]), expected["action"], atol=1e-5)
     run = rl.train(config="run/settings.toml", out="run", steps=60)
     assert [(row["step"], row["updates"]) for row in run.metrics] == [(20, 10), (37, 20), (40, 30), (60, 50)]
+
+    # A lost buffer, optimiser or random stream would change the losses and the action.
+    resumed = RESUMED[fixture.name]
+    assert [row["episodes"] for row in run.metrics] == resumed["episodes"]
+    for loss in ("critic_loss", "actor_loss"):
+        np.testing.assert_allclose([row[loss] for row in run.metrics], resumed[loss], atol=1e-4)
+    np.testing.assert_allclose(run.policy(expected["observation"]), resumed["action"], atol=1e-3)
 
 
 def test_every_earlier_format_version_has_a_fixture():
@@ -309,6 +328,7 @@ def test_a_buffer_that_cannot_fit_is_refused_at_the_start(monkeypatch):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_nothing_piles_up_once_the_buffer_is_full():
     def held():
         gc.collect()

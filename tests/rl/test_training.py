@@ -32,6 +32,7 @@ def test_the_defaults_learn_a_goal_task(options):
 
 
 @pytest.mark.parametrize("options", [{}, {"miss": 0.0, "hit": 1.0}], ids=["fetch-like", "zero-or-one"])
+@pytest.mark.slow
 def test_the_fetch_techniques_learn_another_goal_task(options):
     techniques = {"critic_embedding": 16, "actor_every": 2, "acting_polyak": 0.9}
     run = rl.train(lambda: Point(**options), steps=4000, eval_episodes=30, **techniques)
@@ -39,6 +40,7 @@ def test_the_fetch_techniques_learn_another_goal_task(options):
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
+@pytest.mark.slow
 def test_the_defaults_learn_without_goals_at_any_reward_scale(scale):
     policy = rl.train(Target, "ddpg", steps=2000, **{"env.scale": scale}).policy
     wanted = np.float32([[-0.6], [0], [0.5]])

@@ -102,6 +102,7 @@ def test_the_grid_world_follows_its_model():
     assert not counts[~floor].any()
 
 
+@pytest.mark.slow
 def test_dqn_finds_the_values_of_value_iteration():
     settings = {"hidden": [], "normalize_inputs": False, "random_actions": 1.0, "lr": 0.02, "batch_size": 256}
     settings |= {
@@ -117,6 +118,7 @@ def test_dqn_finds_the_values_of_value_iteration():
     np.testing.assert_allclose(values, value_iteration(0.9), atol=0.08)
 
 
+@pytest.mark.slow
 def test_ppo_finds_a_policy_as_good_as_value_iterations():
     assert shortfall(rl.train(IDS[2], eval_episodes=0).policy) < 0.03
 

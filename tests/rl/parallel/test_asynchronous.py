@@ -1,5 +1,6 @@
 """A3C, IMPALA and GA3C on one machine, and their parts."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -30,6 +31,7 @@ UNIT = Box(-1, 1, (1,))
 
 
 @CREWS
+@pytest.mark.slow
 def test_each_solves_the_grid_world(algo):
     steps = 40_000 if algo == "ga3c" else 200_000  # its simulators step one copy at a time
     run = rl.train("minitensor/GridWorld-v0", algo, steps, decay_steps=steps, workers=2, eval_episodes=0)
@@ -38,6 +40,7 @@ def test_each_solves_the_grid_world(algo):
 
 
 @CREWS
+@pytest.mark.slow
 def test_each_learns_box_actions_and_goes_on_with_other_workers(algo):
     settings = {"rollout": 32, "hidden": [16], "actor_lr": 3e-3, "out": "run", "eval_every": 3000}
     for workers, steps in [(3, 2500), (0, 4001), (1, 9000)]:
@@ -54,11 +57,26 @@ def test_each_learns_box_actions_and_goes_on_with_other_workers(algo):
 
 @pytest.mark.parametrize("algo", ["impala", "ga3c"])
 def test_the_learner_may_be_on_any_backend(backend, algo):
-    settings = {"rollout": 8, "unroll": 4, "queue_size": 1, "hidden": [4], "eval_episodes": 1, "workers": 2}
-    run = rl.train(
-        Target, algo, 64, **settings | ({"trainers": 2, "predictors": 2} if algo == "ga3c" else {})
-    )
-    assert run.metrics[-1]["critic_loss"] > 0
+    """Both the learner's policy and the actions that the workers play move to the rewarded action."""
+
+    class Lever(Target):
+        action_space = Discrete(2)
+
+        def __init__(self, paid):
+            self.paid = paid
+
+        def step(self, action):
+            return self.wanted, float(action == self.paid), True, False, {}
+
+    settings = {"rollout": 16, "unroll": 4, "queue_size": 1, "hidden": [4], "workers": 2, "actor_lr": 0.1}
+    settings |= {"log_every": 64, "eval_episodes": 10, "entropy_bonus": 0}
+    settings |= {"trainers": 2, "predictors": 2} if algo == "ga3c" else {}
+    for paid in (0, 1):  # from the same first weights, which cannot suit both
+        run = rl.train(functools.partial(Lever, paid), algo, 448, **settings)
+        assert f'backend = "{backend}"' in (run.folder / "settings.toml").read_text()
+        assert run.metrics[-1]["critic_loss"] > 0
+        assert run.metrics[-1]["eval_return"] == 1
+        assert [row["return"] for row in run.metrics if row["return"] is not None][-1] > 0.75
 
 
 def test_forked_a3c_workers_cannot_share_a_gpu(cuda):
@@ -213,6 +231,7 @@ def test_each_update_takes_the_next_slice_over_the_last_few_rollouts():
     ]
 
 
+@pytest.mark.slow
 def test_slices_solve_the_built_in_cartpole():
     run = rl.train("minitensor/CartPole-v0", "impala")
     assert run.metrics[-1]["eval_return"] > 400
