@@ -17,11 +17,11 @@ from minitensor.processes.plain_data import kept
 # Evaluation seeds count up from 0, and training's lie above them all. Both fit a C int.
 FIRST_TRAINING_SEED = 2**30
 LONGEST_UNLIMITED_EPISODE = 10_000
-MOST_LOSSES = 3  # of the episodes in progress, one after another, before it counts as a fault
+MOST_LOSSES = 3  # times in a row that the episodes in progress may be lost, before it counts as a fault
 
 
 class EpisodesLostError(ConnectionError):
-    """Those in progress cannot go on, but the environment can start new ones."""
+    """The episodes in progress cannot go on, but the environment can start new ones."""
 
 
 class Transition(NamedTuple):
@@ -47,7 +47,7 @@ def construction_seed(run_seed: int, copy: int) -> int:
 
 
 def owned(value: Any) -> Any:
-    """An environment may overwrite the arrays that it returned."""
+    """A copy, since an environment may overwrite the arrays that it returned."""
     if isinstance(value, np.ndarray):
         return value.copy()
     if isinstance(value, dict):
@@ -59,7 +59,8 @@ def owned(value: Any) -> Any:
 
 def _check_types(reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
     for name, value in (("reward", reward), ("terminated", terminated), ("truncated", truncated)):
-        if (array := np.asarray(value)).size != 1 or array.dtype.kind not in "fiub":
+        array = np.asarray(value)
+        if array.size != 1 or array.dtype.kind not in "fiub":
             kind = "number" if name == "reward" else "bool"
             raise TypeError(f"the environment's step() must return one {kind} as {name}, got {value!r}")
     if not isinstance(info, Mapping):
@@ -74,18 +75,23 @@ def first_observation(env: Env, seed: int) -> Any:
 
 
 def take_step(env: Env, observation: Any, action: Any) -> Transition:
+    # The environment gets a copy, which it may change.
     result = env.step(action.copy() if type(action) is np.ndarray else copy.copy(action))
     if len(result) != 5:
         raise TypeError(
             "the environment's step() must return (observation, reward, terminated, truncated, info), "
             f"as Gymnasium specifies; got {len(result)} values"
         )
-    following, reward, terminated, truncated, info = result
+    next_observation, reward, terminated, truncated, info = result
+    # The usual types need no closer look.
     if type(info) is not dict or type(terminated) is not bool or not isinstance(reward, float):
         _check_types(reward, terminated, truncated, info)
         reward = np.asarray(reward).item()
-    outcome = float(reward), owned(following), bool(terminated), bool(truncated)
-    return Transition(observation, action, *outcome, owned(kept(info)) if info else {})
+    next_observation = owned(next_observation)
+    info = owned(kept(info)) if info else {}
+    return Transition(
+        observation, action, float(reward), next_observation, bool(terminated), bool(truncated), info
+    )
 
 
 def play(env: Env, act: Callable[[Any], Any], seed: int) -> Iterator[tuple[Transition, Episode]]:

@@ -25,7 +25,7 @@ _FINGERS = ("robot0:r_gripper_finger_joint", "robot0:l_gripper_finger_joint")  #
 
 
 def can_batch(env: Any) -> bool:
-    """Whether it is a stock task that nobody watches, and a short trial gives the same bits as it does.
+    """Whether it is a stock task with no window, and a short trial gives the same bits both ways.
 
     The trial is for other versions of MuJoCo and gymnasium-robotics, which may step in another way.
     """
@@ -33,14 +33,16 @@ def can_batch(env: Any) -> bool:
     if not stock or env.spec.additional_wrappers or env.render_mode == "human":
         return False
     try:
-        ours = FetchCopies(env, 1)
-        ours.reset({0: 0})
-        theirs = first_observation(env, 0)
+        batched = FetchCopies(env, 1)
+        batched.reset({0: 0})
+        expected = first_observation(env, 0)
         for action in np.random.default_rng(0).uniform(-1, 1, (5, 4)).astype(np.float32):
-            (step,), theirs = ours.step([action]), take_step(env, theirs, action).next_observation
+            batched.step([action])
+            expected = take_step(env, expected, action).next_observation
     except (AttributeError, KeyError):
         return False
-    return all(np.array_equal(step.next_observation.get(key), part) for key, part in theirs.items())
+    (observation,) = batched.observations
+    return all(np.array_equal(observation.get(key), part) for key, part in expected.items())
 
 
 class FetchCopies:
@@ -48,81 +50,107 @@ class FetchCopies:
 
     def __init__(self, env: AnyEnv, count: int) -> None:
         self._limit = env.spec and env.spec.max_episode_steps
-        self.observations: list[Any] = [None] * count
         self._stock = cast(Any, env.unwrapped)
-        self._model = model = self._stock.model
-        self._envs = [copy.copy(self._stock) for _ in range(count)]  # they share the model
-        for twin in self._envs:
-            twin.data = mujoco.MjData(model)
-        self._datas = [twin.data for twin in self._envs]
-        self._fields = {field: [getattr(data, field) for data in self._datas] for field in _FIELDS}  # views
+        self.observations: list[Any] = [None] * count
         self._lengths = np.zeros(count, int)
 
+        # The copies share the model, and each has its own data.
+        model = self._stock.model
+        self._envs = [copy.copy(self._stock) for _ in range(count)]
+        for one in self._envs:
+            one.data = mujoco.MjData(model)
+        self._datas = [one.data for one in self._envs]
+        self._views = {field: [getattr(data, field) for data in self._datas] for field in _FIELDS}
+
+        # Indices into MuJoCo's arrays.
         self._gripper = model.body("robot0:gripper_link").id
         self._finger_positions = np.concatenate([model.joint(name).qposadr for name in _FINGERS])
         self._finger_speeds = np.concatenate([model.joint(name).dofadr for name in _FINGERS])
-        self._driven = model.jnt_qposadr[model.actuator_trnid[:, 0]]
-        self._sites = [model.site(name).id for name in ["robot0:grip", *["object0"] * self._stock.has_object]]
+        self._actuated = model.jnt_qposadr[model.actuator_trnid[:, 0]]
+        self._sites = [model.site("robot0:grip").id]
+        if self._stock.has_object:
+            self._sites.append(model.site("object0").id)
         self._jacobians = np.zeros((count, len(self._sites), 2, 3, model.nv))  # of position, then rotation
 
     def reset(self, seeds: Mapping[int, int]) -> None:
-        for at, seed in seeds.items():
-            self.observations[at], self._lengths[at] = first_observation(self._envs[at], seed), 0
+        for index, seed in seeds.items():
+            self.observations[index] = first_observation(self._envs[index], seed)
+            self._lengths[index] = 0
 
     def step(self, actions: Sequence[Any]) -> list[Transition]:
         self._simulate(np.array(actions))
         self._lengths += 1
-        stock, before, (observations, achieved) = self._stock, self.observations, self._observe()
+        observations, achieved = self._observe()
         desired = np.array([env.goal for env in self._envs])
-        rewards, successes = stock.compute_reward(achieved, desired, {}), stock._is_success(achieved, desired)
-        self.observations = [
-            {"observation": observation, "achieved_goal": reached, "desired_goal": goal}
-            for observation, reached, goal in zip(observations, achieved, desired, strict=True)
-        ]
-        outcomes = zip(rewards.tolist(), self.observations, self._lengths.tolist(), successes, strict=True)
-        return [
-            Transition(
-                before[at], actions[at], reward, seen, False, length == self._limit, {"is_success": won}
+        rewards = self._stock.compute_reward(achieved, desired, {}).tolist()
+        successes = self._stock._is_success(achieved, desired)  # noqa: SLF001 - it has no public form
+
+        steps = []
+        for index, length in enumerate(self._lengths.tolist()):
+            next_observation = {
+                "observation": observations[index],
+                "achieved_goal": achieved[index],
+                "desired_goal": desired[index],
+            }
+            step = Transition(
+                observation=self.observations[index],
+                action=actions[index],
+                reward=rewards[index],
+                next_observation=next_observation,
+                terminated=False,
+                truncated=length == self._limit,
+                info={"is_success": successes[index]},
             )
-            for at, (reward, seen, length, won) in enumerate(outcomes)
-        ]
+            steps.append(step)
+        self.observations = [step.next_observation for step in steps]
+        return steps
 
     def _gathered(self, field: str) -> Array:
-        return np.array(self._fields[field])
+        """One of MuJoCo's arrays, with a leading axis for the copies."""
+        return np.array(self._views[field])
 
     def _simulate(self, actions: Array) -> None:
         """Python is slow just after MuJoCo has filled the caches, so each part is done for all at once."""
-        stock, model = self._stock, self._model
+        stock = self._stock
+        model = stock.model
         actions = np.clip(actions, stock.action_space.low, stock.action_space.high)
+        opening = 0 if stock.block_gripper else actions[:, 3:]
         targets = {
             "mocap_pos": self._gathered("xpos")[:, self._gripper] + actions[:, :3] * _METRES_PER_ACTION,
             "mocap_quat": self._gathered("xquat")[:, self._gripper] + _DOWNWARDS,
-            "ctrl": self._gathered("qpos")[:, self._driven] + (0 if stock.block_gripper else actions[:, 3:]),
+            "ctrl": self._gathered("qpos")[:, self._actuated] + opening,
         }
         for field, rows in targets.items():
-            for view, row in zip(self._fields[field], rows, strict=True):
+            for view, row in zip(self._views[field], rows, strict=True):
                 view[...] = row
         for data in self._datas:
             mujoco.mj_step(model, data, stock.n_substeps)
-        for data, qpos, jacobians in zip(self._datas, self._fields["qpos"], self._jacobians, strict=True):
+        for data, qpos, jacobians in zip(self._datas, self._views["qpos"], self._jacobians, strict=True):
             if stock.block_gripper:
                 qpos[self._finger_positions] = 0
                 mujoco.mj_kinematics(model, data)  # the parts of mj_forward that anything reads
                 mujoco.mj_comPos(model, data)
-            for at, site in enumerate(self._sites):
-                mujoco.mj_jacSite(model, data, jacobians[at, 0], jacobians[at, 1], site)
+            for index, site in enumerate(self._sites):
+                mujoco.mj_jacSite(model, data, jacobians[index, 0], jacobians[index, 1], site)
 
     def _observe(self) -> tuple[Array, Array]:
         """The observations (count, 10 or 25) and the achieved goals (count, 3)."""
-        dt, qpos, qvel = self._stock.dt, self._gathered("qpos"), self._gathered("qvel")
-        places = self._gathered("site_xpos")[:, self._sites]
-        speeds = (self._jacobians @ qvel[:, None, None, :, None])[..., 0] * dt  # (count, site, 2, 3)
-        grip, grip_speed = places[:, 0], speeds[:, 0, 0]
-        fingers, finger_speeds = qpos[:, self._finger_positions], qvel[:, self._finger_speeds] * dt
+        dt = self._stock.dt
+        qvel = self._gathered("qvel")
+        positions = self._gathered("site_xpos")[:, self._sites]
+        velocities = (self._jacobians @ qvel[:, None, None, :, None])[..., 0] * dt  # (count, site, 2, 3)
+
+        grip = positions[:, 0]
+        grip_velocity = velocities[:, 0, 0]
+        fingers = self._gathered("qpos")[:, self._finger_positions]
+        finger_velocities = qvel[:, self._finger_speeds] * dt
         if not self._stock.has_object:
-            return np.hstack([grip, fingers, grip_speed, finger_speeds]), grip
-        block, speed, spin = places[:, 1], speeds[:, 1, 0] - grip_speed, speeds[:, 1, 1]
-        rotations = self._gathered("site_xmat")[:, self._sites[1]].reshape(-1, 3, 3)
-        angles = mat2euler(rotations)
-        parts = [grip, block, block - grip, fingers, angles, speed, spin, grip_speed, finger_speeds]
-        return np.hstack(parts), block
+            return np.hstack([grip, fingers, grip_velocity, finger_velocities]), grip
+
+        block = positions[:, 1]
+        block_velocity = velocities[:, 1, 0] - grip_velocity
+        block_spin = velocities[:, 1, 1]
+        block_angles = mat2euler(self._gathered("site_xmat")[:, self._sites[1]].reshape(-1, 3, 3))
+        pose = [grip, block, block - grip, fingers, block_angles]
+        motion = [block_velocity, block_spin, grip_velocity, finger_velocities]
+        return np.hstack([*pose, *motion]), block

@@ -33,14 +33,16 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> Tally:
-        said = [episode.success for episode in episodes if episode.success is not None]
-        return cls(len(episodes), sum(episode.total_reward for episode in episodes), sum(said), len(said))
+        returns = [episode.total_reward for episode in episodes]
+        successes = [episode.success for episode in episodes if episode.success is not None]
+        return cls(len(episodes), sum(returns), sum(successes), len(successes))
 
     def averages(self) -> tuple[float | None, float | None]:
         """The mean return and the success rate. Some environments report success only when it happens."""
         if not self.episodes:
             return None, None
-        return self.returns / self.episodes, self.successes / self.episodes if self.judged else None
+        success_rate = self.successes / self.episodes if self.judged else None
+        return self.returns / self.episodes, success_rate
 
 
 def averages(episodes: Sequence[Episode]) -> tuple[float | None, float | None]:

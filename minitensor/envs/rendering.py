@@ -19,14 +19,20 @@ _TRIAL = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco
 
 
 def _choose_opengl() -> None:
-    """Each way is tried in a process of its own, since a failed one may crash, and cannot be undone."""
+    """Each library is tried in a process of its own, since a failed one may crash, and cannot be undone."""
     wanted = os.environ.get("MUJOCO_GL", "")
-    for way in [wanted] if wanted else ["egl", "osmesa", *["glfw"] * bool(os.environ.get("DISPLAY"))]:
+    if wanted:
+        libraries = [wanted]
+    elif os.environ.get("DISPLAY"):
+        libraries = ["egl", "osmesa", "glfw"]
+    else:
+        libraries = ["egl", "osmesa"]
+    for library in libraries:
         trial = subprocess.run(
-            [sys.executable, "-c", _TRIAL], env=os.environ | {"MUJOCO_GL": way}, capture_output=True
+            [sys.executable, "-c", _TRIAL], env=os.environ | {"MUJOCO_GL": library}, capture_output=True
         )
         if trial.returncode == 0:
-            os.environ["MUJOCO_GL"] = way
+            os.environ["MUJOCO_GL"] = library
             return
     state = f"MUJOCO_GL={wanted} fails" if wanted else "none works"
     raise RuntimeError(
@@ -46,7 +52,7 @@ def _picture(env: Env) -> Array:
 
 
 def frames(env: Env, policy: Callable[[Any], Any], seeds: Iterable[int], most_steps: int) -> Iterator[Array]:
-    """One after each step of each episode."""
+    """A frame after each step of each episode."""
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     if sys.platform == "linux" and hasattr(env.unwrapped, "mujoco_renderer"):
         _choose_opengl()

@@ -9,16 +9,19 @@ import numpy as np
 
 GoalFunction = Callable[[Any, Any, Any], Any]  # (achieved_goal, desired_goal, info)
 
+# Every way in which a function is likely to use an argument first.
+_OPERATIONS = ("getattribute", "bool", "eq", "ne", "hash", "str", "len", "iter", "getitem", "sub", "rsub")
+
 
 def tripwire(uses: set[str]) -> Any:
-    """An argument that raises on any use, and notes it, since NumPy swallows some errors."""
+    """An argument that raises on any use, and notes that in `uses`, since NumPy swallows some errors."""
 
     def trip(*_: Any) -> NoReturn:
         uses.add("used")
         raise TypeError("this value is not available")
 
-    hooks = ("getattribute", "bool", "eq", "ne", "hash", "str", "len", "iter", "getitem", "sub", "rsub")
-    return type("Tripwire", (), {f"__{hook}__": trip for hook in hooks})()
+    methods = {f"__{operation}__": trip for operation in _OPERATIONS}
+    return type("Tripwire", (), methods)()
 
 
 def reads_arguments(function: GoalFunction) -> bool:

@@ -38,6 +38,7 @@ class Outcome(NamedTuple):
 
 
 def _host_streams(env: Rules) -> list[Any]:
+    """A value that changes whenever the environment draws from NumPy's or Python's generators."""
     own = [part.bit_generator.state for part in vars(env).values() if isinstance(part, np.random.Generator)]
     _, key, *position = np.random.get_state()  # noqa: NPY002
     return [repr(own), hash(random.getstate()), np.asarray(key).tobytes(), position]
@@ -48,9 +49,11 @@ class TensorCopies:
 
     def __init__(self, env: Rules, count: int, seed: int | None = None, limit: int | None = None) -> None:
         """`limit` is a time limit beside the environment's own."""
-        self._env, self.count = env, whole_number("count", count)
+        self._env = env
+        self.count = whole_number("count", count)
         self._limit = min(filter(None, (limit, env.max_episode_steps)), default=None)
-        self._stream, self._lengths = new_stream(seed, _TASK_STREAM), zeros(count, "int64")
+        self._stream = new_stream(seed, _TASK_STREAM)
+        self._lengths = zeros(count, "int64")
         self.state = tuple(part.copy() for part in self._starts())
 
     @contextmanager
@@ -69,15 +72,16 @@ class TensorCopies:
         name = f"{type(self._env).__name__}.{method}()"
         if not isinstance(state, tuple | list) or not all(isinstance(part, Tensor) for part in state):
             raise TypeError(f"{name} must give the state as a tuple of Tensors, got {state!r}")
+        previous = getattr(self, "state", state)  # the first state has only itself to agree with
         shapes = [part.shape for part in state]
-        expected = [part.shape for part in getattr(self, "state", state)]
+        expected = [part.shape for part in previous]
         if shapes != expected or any(shape[:1] != (self.count,) for shape in shapes):
             raise ValueError(
                 f"{name} gave a state of shapes {shapes}. Each part needs a row for each of the {self.count} "
                 "copies, and the same shape at every step"
             )
-        for part, kept in zip(state, getattr(self, "state", state), strict=True):
-            if part.dtype.kind == "f" != kept.dtype.kind:
+        for part, kept in zip(state, previous, strict=True):
+            if part.dtype.kind == "f" and kept.dtype.kind != "f":
                 raise TypeError(
                     f"{name} gave {part.dtype} for a part of the state that began as {kept.dtype}"
                 )
@@ -87,19 +91,20 @@ class TensorCopies:
         with self._drawing():
             return self._checked("start", self._env.start(self.count))
 
-    def _apart(self, value: Any) -> Any:
+    def _unaliased(self, value: Any) -> Any:
         """With a copy of whatever lies in the state's memory, which is about to be overwritten."""
         if isinstance(value, Mapping):
-            return {key: self._apart(part) for key, part in value.items()}
+            return {key: self._unaliased(part) for key, part in value.items()}
         if isinstance(value, tuple | list):
-            return tuple(map(self._apart, value))
+            return tuple(map(self._unaliased, value))
         if not isinstance(value, Tensor):
             raise TypeError(f"observe() must return a Tensor or a dict of them, got {type(value).__name__}")
         return value.copy() if any(value._view.buffer is part._view.buffer for part in self.state) else value
 
-    def _for_each(self, name: str, value: Any, dtype: str) -> Tensor:
+    def _per_copy(self, name: str, value: Any, dtype: str) -> Tensor:
+        """A tensor (count,), from such a tensor or from one number for all the copies."""
         if isinstance(value, Tensor) and value.shape == (self.count,):
-            kept: Tensor = self._apart(value) if value.dtype == dtype else value.astype(dtype)
+            kept: Tensor = self._unaliased(value) if value.dtype == dtype else value.astype(dtype)
             return kept
         if not isinstance(value, bool | int | float | np.generic):
             given = f"shape {value.shape}" if isinstance(value, Tensor) else repr(value)
@@ -123,10 +128,11 @@ class TensorCopies:
         with self._drawing():
             state, reward, terminated = self._env.advance(self.state, action)
             state = self._checked("advance", state)
-            observation, success = self._apart(self._env.observe(state)), self._env.success(state)
-        reward = self._for_each("the reward", reward, "float32")
-        terminated = self._for_each("terminated", terminated, "bool")
-        success = None if success is None else self._for_each("success", success, "bool")
+            observation = self._unaliased(self._env.observe(state))
+            success = self._env.success(state)
+        reward = self._per_copy("the reward", reward, "float32")
+        terminated = self._per_copy("terminated", terminated, "bool")
+        success = None if success is None else self._per_copy("success", success, "bool")
         lengths = self._lengths + 1
         truncated = lengths >= self._limit if self._limit else zeros(self.count, "bool")
         if resets:
@@ -137,9 +143,10 @@ class TensorCopies:
                 for part, start in zip(state, self._starts(), strict=True)
             )
         else:
-            state = self._apart(state)  # one part may be another's old value
-        for kept, part in zip((*self.state, self._lengths), (*state, lengths), strict=True):
+            state = self._unaliased(state)  # one part may be another's old value
+        for kept, part in zip(self.state, state, strict=True):
             kept[...] = part
+        self._lengths[...] = lengths
         return Outcome(observation, reward, terminated, truncated, success)
 
     def _tensors(self) -> dict[str, Tensor]:

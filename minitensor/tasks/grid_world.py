@@ -29,24 +29,33 @@ class GridWorld(TensorEnv):
     max_episode_steps = 100
 
     def __init__(self, layout: Sequence[str] = LAYOUT, slip: float = 0.2, cost: float = 0.04) -> None:
-        self.slip, cost = real_number("slip", slip, "[0, 1]"), real_number("cost", cost)
-        text, widths = "".join(layout), set(map(len, layout))
+        self.slip = real_number("slip", slip, "[0, 1]")
+        cost = real_number("cost", cost)
+        text = "".join(layout)
+        widths = set(map(len, layout))
         if isinstance(layout, str) or len(widths) != 1 or "." not in text or set(text) - set(".#GP"):
             raise ValueError(
                 f"layout must be a list of equally long rows of . # G and P, with a .; got {layout!r}"
             )
-        cells, (columns,) = np.array(list(text)), widths
-        self.observation_space, self.action_space = Discrete(len(cells)), Discrete(len(_MOVES))
-        self._floor, self._goals = np.flatnonzero(cells == "."), cells == "G"
+        cells = np.array(list(text))
+        columns = len(layout[0])
+        self.observation_space = Discrete(len(cells))
+        self.action_space = Discrete(len(_MOVES))
+        self._floor = np.flatnonzero(cells == ".")
+        self._goals = cells == "G"
         self._ends = self._goals | (cells == "P")
         self._rewards = np.select([self._goals, self._ends], [1, -1], -cost)
 
         def destination(cell: int, down: int, right: int) -> int:
-            row, column = cell // columns + down, cell % columns + right
+            row = cell // columns + down
+            column = cell % columns + right
             is_open = 0 <= row < len(layout) and 0 <= column < columns and layout[row][column] != "#"
             return row * columns + column if is_open else cell
 
-        self._destinations = np.array([destination(at, *move) for at in range(len(cells)) for move in _MOVES])
+        # Where each move from each cell leads, (cells * moves,).
+        self._destinations = np.array(
+            [destination(cell, *move) for cell in range(len(cells)) for move in _MOVES]
+        )
 
     def start(self, count: int) -> State:
         picks = randint(len(self._floor), size=count)
@@ -54,9 +63,12 @@ class GridWorld(TensorEnv):
 
     def advance(self, state: State, action: Tensor) -> tuple[State, Any, Any]:
         luck = rand(len(action))
-        move = (action + where(luck < self.slip / 2, 1, where(luck < self.slip, -1, 0))) % len(_MOVES)
+        turn = where(luck < self.slip / 2, 1, where(luck < self.slip, -1, 0))
+        move = (action + turn) % len(_MOVES)
         cell = as_tensor(self._destinations, like=luck)[state[0] * len(_MOVES) + move]
-        return (cell,), as_tensor(self._rewards, like=luck)[cell], as_tensor(self._ends, like=luck)[cell]
+        reward = as_tensor(self._rewards, like=luck)[cell]
+        terminated = as_tensor(self._ends, like=luck)[cell]
+        return (cell,), reward, terminated
 
     def observe(self, state: State) -> Tensor:
         return state[0]

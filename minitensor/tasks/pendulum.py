@@ -15,7 +15,9 @@ from minitensor.tasks.copies import State
 from minitensor.tasks.tensor_env import TensorEnv
 from minitensor.tensor import Tensor
 
-FASTEST, STRONGEST, SECONDS = 8.0, 2.0, 0.05
+FASTEST = 8.0  # spin, in radians a second
+STRONGEST = 2.0  # torque
+SECONDS = 0.05  # of one step
 
 
 class Pendulum(TensorEnv):
@@ -24,18 +26,21 @@ class Pendulum(TensorEnv):
     max_episode_steps = 200
 
     def __init__(self, g: float = 10.0) -> None:
-        self.g, reach = real_number("g", g), np.array([1, 1, FASTEST], np.float32)
-        self.observation_space, self.action_space = Box(-reach, reach), Box(-STRONGEST, STRONGEST, (1,))
+        self.g = real_number("g", g)
+        reach = np.array([1, 1, FASTEST], np.float32)
+        self.observation_space = Box(-reach, reach)
+        self.action_space = Box(-STRONGEST, STRONGEST, (1,))
 
     def start(self, count: int) -> State:
         angle, spin = 2 * rand(2, count) - 1
         return math.pi * angle, spin
 
     def advance(self, state: State, action: Tensor) -> tuple[State, Any, Any]:
-        (angle, spin), torque = state, action[:, 0].clip(-STRONGEST, STRONGEST)
+        angle, spin = state
+        torque = action[:, 0].clip(-STRONGEST, STRONGEST)
         reward = -0.001 * torque * torque - 0.1 * spin * spin - angle * angle
         spin = (spin + 1.5 * self.g * SECONDS * sin(angle) + 3 * SECONDS * torque).clip(-FASTEST, FASTEST)
-        angle = (angle + SECONDS * spin + math.pi) % math.tau - math.pi
+        angle = (angle + SECONDS * spin + math.pi) % math.tau - math.pi  # kept in [−π, π)
         return (angle, spin), reward, False
 
     def observe(self, state: State) -> Tensor:

@@ -24,7 +24,8 @@ class PointGoal(TensorEnv):
     def __init__(self, dimensions: int = 2, tolerance: float = 0.1) -> None:
         self.dimensions = whole_number("dimensions", dimensions)
         self.tolerance = real_number("tolerance", tolerance, "(0, inf)")
-        place, motion = Box(-1, 1, (dimensions,)), Box(-1, 1, (2 * dimensions,))
+        place = Box(-1, 1, (dimensions,))
+        motion = Box(-1, 1, (2 * dimensions,))  # the position and the speed
         self.observation_space = Dict(observation=motion, achieved_goal=place, desired_goal=place)
         self.action_space = Box(-1, 1, (dimensions,))
 

@@ -22,6 +22,20 @@ def _first_row(space: Any, observation: Any) -> Any:
     return observation.numpy()[0].astype(space.dtype)
 
 
+class _SingleCopy(TensorCopies):
+    """The copy behind Gymnasium's interface, which resets only when it is told to."""
+
+    def seed(self, seed: int) -> None:
+        self._stream[...] = np.array([seed, 0])  # the key, and the count of draws
+
+    def start_episode(self) -> Any:
+        self.reset()
+        return self.observe()
+
+    def take_step(self, action: Tensor) -> Outcome:
+        return self.step(action, resets=False)
+
+
 class TensorEnv(gymnasium.Env[Any, Any]):
     """Subclass it, set the two spaces, and write `start`, `advance` and `observe` for a batch of copies.
 
@@ -30,7 +44,7 @@ class TensorEnv(gymnasium.Env[Any, Any]):
     """
 
     max_episode_steps: int | None = None
-    _lone: TensorCopies | None = None
+    _lone: _SingleCopy | None = None
 
     def start(self, count: int) -> State:
         """The state of `count` new episodes: a tuple of tensors, each (count, ...)."""
@@ -55,20 +69,22 @@ class TensorEnv(gymnasium.Env[Any, Any]):
         if self._lone is None:
             self._backend = selection.current() if selection.current().is_host else selection.named("cpu")
             with selection.using(self._backend):
-                self._lone = TensorCopies(self, 1, seed=0)
-            self._recorded = Captured(self._begin, self._backend), Captured(self._go_on, self._backend)
-        self._lone._stream[...] = np.array([self.np_random.integers(2**63), 0])
-        return _first_row(self.observation_space, self._recorded[0](self._lone)), {}
+                self._lone = _SingleCopy(self, 1, seed=0)
+            self._recorded_reset = Captured(_SingleCopy.start_episode, self._backend)
+            self._recorded_step = Captured(_SingleCopy.take_step, self._backend)
+        self._lone.seed(int(self.np_random.integers(2**63)))
+        return _first_row(self.observation_space, self._recorded_reset(self._lone)), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._lone is None:
             raise gymnasium.error.ResetNeeded("call reset() before step()")
-        space, given = self.action_space, np.asarray(action)
+        space = self.action_space
+        given = np.asarray(action)
         is_box = isinstance(space, gymnasium.spaces.Box)
         if given.shape != space.shape or not (is_box or space.contains(given)):
             raise ValueError(f"the action {action!r} is not in the space {space}")
         actions = given.astype(np.float32 if np.dtype(space.dtype).kind == "f" else np.int64)[None]
-        observation, reward, terminated, truncated, success = self._recorded[1](self._lone, actions)  # type: ignore[arg-type]
+        observation, reward, terminated, truncated, success = self._recorded_step(self._lone, actions)  # type: ignore[arg-type]
         info = {} if success is None else {"is_success": success.item()}
         return (
             _first_row(self.observation_space, observation),
@@ -77,12 +93,3 @@ class TensorEnv(gymnasium.Env[Any, Any]):
             truncated.item(),
             info,
         )
-
-    @staticmethod
-    def _begin(lone: TensorCopies) -> Any:
-        lone.reset()
-        return lone.observe()
-
-    @staticmethod
-    def _go_on(lone: TensorCopies, action: Tensor) -> Outcome:
-        return lone.step(action, resets=False)
