@@ -37,6 +37,10 @@ class _Batch:
         else:
             dispatch.assign(self.view(out), dispatch.reshape(rows, (self._count, *out.shape)))
 
+    def release(self, buffer: Buffer) -> None:
+        """Free a variable that no later op needs, which matters for a large batch."""
+        self._buffers.pop(buffer, None)
+
     def _aligned(self, view: View, out: View) -> View:
         """A map's operand. The batch replaces a first axis of 1, so that a bias fuses with its product."""
         buffer, shape, strides, offset = view
@@ -78,6 +82,11 @@ def run(trace: Trace, *inputs: Tensor) -> list[Tensor]:
     batch = _Batch(len(inputs[0]))
     for view, rows in zip(trace.inputs, inputs, strict=True):
         batch.store(view, rows)
+    last_use = {view.buffer: op for op in trace.ops for view in op.views()}
+    results = {view.buffer for view in trace.outputs}
     for op in trace.ops:
         batch.apply(op)
+        for view in op.views():
+            if last_use[view.buffer] is op and view.buffer not in results:
+                batch.release(view.buffer)
     return [wrap(batch.view(view.sliced([0]))) for view in trace.outputs]

@@ -6,7 +6,7 @@ from gymnasium import spaces
 import minitensor as mt
 from minitensor.functions import empty
 from minitensor.rl import Policy
-from minitensor.spaces.actions import actions_of
+from minitensor.spaces.actions import BoxActions
 from minitensor.spaces.observations import Observations
 from minitensor.tensor import apply
 
@@ -141,7 +141,7 @@ def function_of(case):
 def policy_of(function):
     """Its actions are the function's own results."""
     observations = Observations.of(spaces.Box(-9, 9, (WIDTH,)))
-    actions = actions_of(spaces.Box(-BOUND, BOUND, (WIDTH,)))
+    actions = BoxActions([-BOUND] * WIDTH, [BOUND] * WIDTH, "float32")
     return Policy.traced(observations, actions, lambda x: function(x) / BOUND)
 
 
