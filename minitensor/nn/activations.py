@@ -5,6 +5,7 @@ from __future__ import annotations
 from minitensor.checks import unknown
 from minitensor.functions import maximum, tanh
 from minitensor.nn.layer import Layer
+from minitensor.nn.tangents import Moves
 from minitensor.tensor import Tensor
 
 
@@ -37,6 +38,9 @@ class _Activation(Layer):
 
     def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
         return activation_gradient(self.activation, self.y, dy)
+
+    def tangent(self, dx: Tensor, moves: Moves) -> Tensor:
+        return activation_gradient(self.activation, self.y, dx)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

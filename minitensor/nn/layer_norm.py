@@ -7,6 +7,7 @@ from typing import Any
 from minitensor.checks import real_number, whole_number
 from minitensor.functions import ones, sqrt, zeros
 from minitensor.nn.layer import Layer, check_input
+from minitensor.nn.tangents import Moves
 from minitensor.parameter import Parameter
 from minitensor.tensor import Tensor
 
@@ -38,6 +39,11 @@ class LayerNorm(Layer):
         through_mean = d_unit.mean(axis=-1, keepdims=True)
         through_variance = self.unit * (d_unit * self.unit).mean(axis=-1, keepdims=True)
         return (d_unit - through_mean - through_variance) * self.inverse_std
+
+    def tangent(self, dx: Tensor, moves: Moves) -> Tensor:
+        along_unit = self.unit * (dx * self.unit).mean(axis=-1, keepdims=True)
+        d_unit = (dx - dx.mean(axis=-1, keepdims=True) - along_unit) * self.inverse_std
+        return d_unit * self.weight + self.unit * moves[id(self.weight)] + moves[id(self.bias)]
 
     def __repr__(self) -> str:
         return f"LayerNorm({self.features})"

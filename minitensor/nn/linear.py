@@ -7,6 +7,7 @@ from typing import Any
 from minitensor.checks import whole_number
 from minitensor.nn.activations import activate, activation_gradient, check_activation
 from minitensor.nn.layer import Layer, check_input
+from minitensor.nn.tangents import Moves
 from minitensor.parameter import Parameter
 from minitensor.random import rand
 from minitensor.tensor import Tensor
@@ -44,6 +45,10 @@ class Linear(Layer):
             self.bias.grad += dz.sum(axis=0)  # (out,)
         dx = dz @ self.weight  # (batch, in)
         return dx.reshape(*dy.shape[:-1], self.in_features)
+
+    def tangent(self, dx: Tensor, moves: Moves) -> Tensor:
+        dz = dx @ self.weight.T + (self.x @ moves[id(self.weight)].T + moves[id(self.bias)])  # (batch, out)
+        return dz if self.y is None else activation_gradient(self.activation, self.y, dz)
 
     def __repr__(self) -> str:
         activation = f", {self.activation!r}" if self.activation else ""

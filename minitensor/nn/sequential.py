@@ -10,6 +10,7 @@ from minitensor.nn.activations import ReLU, Tanh, check_activation
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
+from minitensor.nn.tangents import Moves, tangent
 from minitensor.tensor import Tensor
 
 
@@ -40,6 +41,11 @@ class Sequential(Layer):
     def named_members(self) -> Mapping[str, Any]:
         """A layer's name is its position, as in PyTorch."""
         return {str(position): layer for position, layer in enumerate(self.layers)} | vars(self)
+
+    def tangent(self, dx: Tensor, moves: Moves) -> Tensor:
+        for layer in self.layers:
+            dx = tangent(layer, dx, moves)
+        return dx
 
     def __len__(self) -> int:
         return len(self.layers)

@@ -360,7 +360,8 @@ def test_trpo_keeps_within_its_trust_region():
 
 def test_networks_that_cannot_work_are_refused():
     class Custom(mt.Linear):
-        pass
+        def forward(self, x):
+            return 2 * super().forward(x)
 
     shared = mt.Linear(1, 1)
     with pytest.raises(ValueError, match="two critics, so critic must be a function"):
