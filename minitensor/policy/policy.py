@@ -15,6 +15,9 @@ from minitensor.spaces.actions import Actions, actions_described, actions_of
 from minitensor.spaces.observations import Observations
 from minitensor.tensor import Tensor
 
+_MOST_RECORDINGS = 4
+_MOST_RECORDED_ROWS = 1024
+
 
 class Policy:
     """Call it with an observation as the environment gives it, or with a batch of them.
@@ -41,6 +44,7 @@ class Policy:
         self._compile = compile
         self._backend = selection.current() if compile else selection.named("numpy")
         self._placed_trace = trace.on(self._backend) if compile else trace
+        self._recorded_counts = {1}
         self._replay = Captured(self._encoded_actions, self._backend)
 
     @classmethod
@@ -58,12 +62,18 @@ class Policy:
     def _encoded_actions(self, vectors: Tensor) -> Tensor:
         return batching.run(self._placed_trace, vectors)[0]
 
+    def _is_worth_recording(self, count: int) -> bool:
+        """A recording holds on to its memory, so only the first few small sizes of batch get one."""
+        if count <= _MOST_RECORDED_ROWS and len(self._recorded_counts) < _MOST_RECORDINGS:
+            self._recorded_counts.add(count)
+        return count in self._recorded_counts
+
     def __call__(self, observation: Any) -> Any:
         vectors = self.observations.encode(observation)
         rows: Any = vectors.reshape(-1, self.observations.width)
-        if self._compile or len(rows) == 1:
+        if self._compile or self._is_worth_recording(len(rows)):
             encoded = self._replay(rows).numpy()
-        else:  # a recording for each size of batch would hold on to its memory, and gain little
+        else:
             with selection.using(self._backend):
                 encoded = self._encoded_actions(Tensor(rows)).numpy()
         return self.actions.decode(encoded.reshape(*vectors.shape[:-1], self.actions.width))

@@ -85,6 +85,7 @@ def test_a_saved_policy_computes_its_function_for_any_batch(backend, case, tmp_p
         for policy in (plain, compiled):
             assert_close(policy(batch), expected)
             assert_close(policy(batch[-1]), expected[-1])
+    assert_close(plain(np.tile(batch, (200, 1)))[-WIDTH:], expected)  # too large to be recorded
     assert plain(observations(0)).shape == compiled(observations(0)).shape == (0, WIDTH)
 
 
