@@ -31,7 +31,7 @@ class _Batch:
         return View(self._buffers[buffer], (self._count, *shape), (buffer.size, *strides), offset)
 
     def store(self, out: View, result: Tensor) -> None:
-        rows = result._view
+        rows = result.view
         if is_whole(out) and is_whole(rows):
             self._buffers[out.buffer] = rows.buffer  # which saves a copy
         else:

@@ -134,9 +134,9 @@ def record(function: Callable[..., Sequence[Tensor]], *rows: tuple[Shape, DType]
     """Record `function` on the current backend, for batches of one row with these shapes and dtypes."""
     with recording.record(selection.current()) as recorded:
         arguments = [empty((1, *shape), dtype) for shape, dtype in rows]
-        results = [result._view for result in function(*arguments)]
-    tracer = _Tracer([argument._view for argument in arguments])
-    inputs = [tracer.read(argument._view) for argument in arguments]
+        results = [result.view for result in function(*arguments)]
+    tracer = _Tracer([argument.view for argument in arguments])
+    inputs = [tracer.read(argument.view) for argument in arguments]
     for op in recorded.ops:
         tracer.follow(op)
     outputs = [tracer.as_variable(result) for result in results]
