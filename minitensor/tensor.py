@@ -77,10 +77,6 @@ class Tensor:
         else:
             self.view = dispatch.upload(backend, conversion.to_array(data, wanted))
 
-    @property
-    def _view(self) -> View:
-        return self.view
-
     def _derived(self, view: View) -> Tensor:
         """The result of a method, which a subclass may want of its own kind."""
         return wrap(view)

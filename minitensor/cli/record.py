@@ -27,9 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _script(name: str) -> Any:
+    from minitensor.envs.make import check_is_module
+
     module, _, member = name.partition(":")
-    if module.endswith(".py") or "/" in module or module.startswith("."):
-        raise ValueError(f"name a module and not a file, as in {Path(module).stem}:{member}; got {name!r}")
+    check_is_module(module, member)
     try:
         policy = getattr(importlib.import_module(module), member)
     except (ModuleNotFoundError, AttributeError) as error:

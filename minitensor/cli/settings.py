@@ -33,8 +33,9 @@ def _line(name: str, value: Any, meaning: str) -> str:
 
 def run(args: argparse.Namespace) -> None:
     from minitensor.envs import make
-    from minitensor.rl.algorithms import ALGORITHMS
     from minitensor.rl.configuration import EXECUTION, Configuration
+    from minitensor.rl.registry import ALGORITHMS, name_of
+    from minitensor.rl.runners.layout import RUNNERS
     from minitensor.runs.settings_file import as_toml
 
     given = Configuration(args.env, args.config, arguments.settings_in(args))
@@ -44,14 +45,15 @@ def run(args: argparse.Namespace) -> None:
         with make.opened(given.env, given.arguments) as env, make.one_copy(env) as single:
             plan = given.plan(env, single)
     lines = [_line("env_id", given.env, "the environment")]
-    lines += [_line("algo", plan.algo, f"the agent: {', '.join(ALGORITHMS)}")]
+    lines += [_line("algo", name_of(plan.agent_class), f"the agent: {', '.join(ALGORITHMS)}")]
+    lines += [_line("runner", plan.runner, f"who collects and who learns: {', '.join(RUNNERS)}")]
     lines += [_line("preset", given.preset, "default (tuned for time) or reference (as published)")]
     lines += [_line("demos", given.demos or None, "a Minari dataset to learn from, by its folder or id")]
     lines += [_line(name, given.execution[name], meaning) for name, meaning in EXECUTION.items()]
     for group in plan.groups():
         lines.append("")
         for field in dataclasses.fields(group):
-            meaning = field.metadata["meaning"] + _allowed(field.metadata["allowed"])
+            meaning = field.metadata.get("meaning", "") + _allowed(field.metadata.get("allowed"))
             lines.append(_line(field.name, getattr(group, field.name), meaning))
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # TOML is UTF-8, whatever the locale

@@ -16,9 +16,18 @@ Value = TypeVar("Value")
 Self = TypeVar("Self", bound="Settings")
 
 
-def setting(default: Value, meaning: str, allowed: str | int | Sequence[str] | None = None) -> Value:
-    """A field of the default's type. `allowed` is a float's interval, an int's least value, or words."""
-    return dataclasses.field(default=default, metadata={"meaning": meaning, "allowed": allowed})
+def setting(
+    default: Value, meaning: str, allowed: str | int | Sequence[str] | None = None, *, tunable: bool = False
+) -> Value:
+    """A field of a settings dataclass, of the default's type: float, int, bool, str or a tuple of ints.
+
+    `allowed` is a float's interval, such as "(0, 1]", an int's least value, or a string's choices. A float
+    that is `tunable` can change during a run, so in recorded code it is a scalar tensor.
+    """
+    if tunable and type(default) is not float:
+        raise TypeError(f"only a float setting can be tunable, and this one's default is {default!r}")
+    metadata = {"meaning": meaning, "allowed": allowed, "tunable": tunable}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def defaults(**values: Any) -> Callable[[type[Self]], type[Self]]:
@@ -57,14 +66,14 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     """The value in the type of the field's default, if it is one that the field allows."""
     name = field.name
     kind = type(field.default)
-    allowed = field.metadata["allowed"]
+    allowed = field.metadata.get("allowed")
     if kind is float:
-        return real_number(name, value, allowed)
+        return real_number(name, value, allowed or "(-inf, inf)")
     if kind is int:
-        return whole_setting(name, value, allowed)
+        return whole_setting(name, value, allowed or 0)
     if kind is tuple:
-        return _whole_numbers(name, value, allowed)
-    if kind is str:
+        return _whole_numbers(name, value, allowed or 0)
+    if kind is str and allowed:
         return _word(name, value, allowed)
     if kind is bool and not isinstance(value, bool):
         raise TypeError(f"{name} must be true or false, got {value!r}")

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from minitensor import state
-from minitensor.backends.dtypes import Array
 from minitensor.checks import needs_extra
-from minitensor.envs.steps import NOT_SAID, Columns
 from minitensor.spaces.actions import BoxActions, actions_of
 from minitensor.spaces.observations import Observations
+from minitensor.spaces.schema import UNKNOWN, Schema, Steps, concatenate
 
 
 def minari_with_hdf5(purpose: str) -> Any:
@@ -60,7 +59,7 @@ def recorded_on(dataset: state.PathLike) -> str:
         return ""
 
 
-def _check_spaces(name: state.PathLike, dataset: Any, columns: Columns) -> None:
+def _check_spaces(name: state.PathLike, dataset: Any, schema: Schema) -> None:
     def text(observations: Observations, actions: Any) -> str:
         leaves = sorted(observations.leaves, key=lambda leaf: leaf.name)
         return f"{Observations(leaves).summary()}; {actions.summary()}"
@@ -69,35 +68,39 @@ def _check_spaces(name: state.PathLike, dataset: Any, columns: Columns) -> None:
         theirs = text(Observations.of(dataset.observation_space), actions_of(dataset.action_space))
     except (TypeError, ValueError):
         theirs = f"{dataset.observation_space}; {dataset.action_space}"
-    if theirs != (ours := text(columns.observations, columns.actions)):
+    if theirs != (ours := text(schema.observations, schema.actions)):
         raise ValueError(
             f"the spaces of {name} do not match.\n"
             f"  The dataset has:     {theirs}\n  The environment has: {ours}"
         )
 
 
-def _rows(episode: Mapping[str, Any], columns: Columns) -> Array:
-    states, count = columns.observations.encode(episode["observations"]), len(episode["rewards"])
-    if len(states) != count + 1 or len(episode["actions"]) != count:
+def _steps_of(episode: Mapping[str, Any], schema: Schema) -> Steps:
+    observations = schema.observations.encode(episode["observations"])
+    count = len(episode["rewards"])
+    if len(observations) != count + 1 or len(episode["actions"]) != count:
         raise ValueError(
-            f"it has {len(states)} observations, {len(episode['actions'])} actions and {count} rewards"
+            f"it has {len(observations)} observations, {len(episode['actions'])} actions and {count} rewards"
         )
-    rows = np.zeros((count, columns.width), np.float32)
-    rows[:, columns.state], rows[:, columns.next_state] = states[:-1], states[1:]
-    actions = np.reshape(
-        [columns.actions.encode(action) for action in episode["actions"]], (count, columns.actions.width)
-    )
-    rows[:, columns.action] = actions.clip(-1, 1) if isinstance(columns.actions, BoxActions) else actions
-    for column, name in enumerate(("rewards", "terminations", "truncations"), start=columns.reward):
-        rows[:, column] = np.reshape(episode[name], count)
-    if not np.isfinite(rows).all():
+    encoded = [schema.actions.encode(action) for action in episode["actions"]]
+    actions = np.reshape(encoded, (count, schema.actions.width))
+
+    steps = schema.allocate(count, make=np.zeros)
+    steps["observation"] = observations[:-1]
+    steps["next_observation"] = observations[1:]
+    steps["action"] = actions.clip(-1, 1) if isinstance(schema.actions, BoxActions) else actions
+    steps["reward"] = np.reshape(episode["rewards"], count)
+    steps["terminated"] = np.reshape(episode["terminations"], count)
+    steps["truncated"] = np.reshape(episode["truncations"], count)
+    steps["success"] = UNKNOWN
+    steps["begins"][:1] = 1
+    if not np.isfinite(steps["reward"]).all():
         raise ValueError("a reward is a NaN or an infinity")
-    rows[:, columns.success], rows[:1, columns.begins] = NOT_SAID, 1
-    return rows
+    return steps
 
 
-def read_steps(dataset: state.PathLike, columns: Columns) -> Array:
-    """Every episode's rows, one after another."""
+def read_steps(dataset: state.PathLike, schema: Schema) -> Steps:
+    """Every episode's steps, one after another."""
     _metadata(dataset)
     minari, episodes = minari_with_hdf5("reading a dataset"), []
     try:
@@ -106,12 +109,12 @@ def read_steps(dataset: state.PathLike, columns: Columns) -> Array:
         raise RuntimeError(f"cannot read {dataset}: {error}") from None
     except Exception as error:
         raise ValueError(f"the dataset {dataset} cannot be read: {error!r}") from None
-    _check_spaces(dataset, found, columns)
+    _check_spaces(dataset, found, schema)
     try:
         for episode in found.storage.get_episodes(range(found.total_episodes)):
-            episodes.append(_rows(episode, columns))
+            episodes.append(_steps_of(episode, schema))
     except (OSError, LookupError, TypeError, ValueError, AssertionError) as error:
         raise ValueError(f"the dataset {dataset} is damaged, at episode {len(episodes)}: {error}") from None
     if not sum(map(len, episodes)):
         raise ValueError(f"the dataset {dataset} has no steps")
-    return np.concatenate(episodes)
+    return concatenate(episodes)

@@ -11,6 +11,7 @@ from minitensor.envs.make import Env
 
 
 class Copies(Protocol):
+    envs: Sequence[Any]  # the objects that a change to the environment must reach
     observations: list[Any]  # the latest one of each copy
     seeds_each_episode: bool  # if not, an episode cannot be played again
 
@@ -27,7 +28,7 @@ class SeparateCopies:
     seeds_each_episode = True
 
     def __init__(self, envs: Sequence[Env]) -> None:
-        self._envs = envs
+        self.envs: Sequence[Any] = envs
         self._generators = [PrivateGenerators(usage_of(envs[0])) for _ in envs]
         self.observations: list[Any] = [None] * len(envs)
 
@@ -35,11 +36,11 @@ class SeparateCopies:
         for index, seed in seeds.items():
             generators = self._generators[index]
             generators.seed(seed)
-            self.observations[index] = generators.call(first_observation, self._envs[index], seed)
+            self.observations[index] = generators.call(first_observation, self.envs[index], seed)
 
     def step(self, actions: Sequence[Any]) -> list[Transition]:
         steps = []
-        for index, env in enumerate(self._envs):
+        for index, env in enumerate(self.envs):
             step = self._generators[index].call(take_step, env, self.observations[index], actions[index])
             steps.append(step)
         self.observations = [step.next_observation for step in steps]

@@ -59,6 +59,7 @@ class FetchCopies:
         self._envs = [copy.copy(self._stock) for _ in range(count)]
         for one in self._envs:
             one.data = mujoco.MjData(model)
+        self.envs: Sequence[Any] = [self._stock, *self._envs]
         self._datas = [one.data for one in self._envs]
         self._views = {field: [getattr(data, field) for data in self._datas] for field in _FIELDS}
 

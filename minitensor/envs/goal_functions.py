@@ -123,3 +123,7 @@ def goal_function(env: Any, name: str) -> GoalFunction | None:
         return function
     packages = {package_of(type(function.__self__)), package_of(type(env.unwrapped))} - {"builtins"}
     return _OnScratchCopy(function, packages)
+
+
+def goal_functions(env: Any) -> tuple[GoalFunction | None, GoalFunction | None]:
+    return goal_function(env, "compute_reward"), goal_function(env, "compute_terminated")

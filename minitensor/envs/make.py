@@ -154,15 +154,18 @@ def _remote(address: str, **arguments: Any) -> AnyEnv:
     return RemoteEnv(address, **arguments)
 
 
+def check_is_module(module: str, member: str) -> None:
+    if module.endswith(".py") or "/" in module or module.startswith("."):
+        given = f"{module}:{member}"
+        raise ValueError(f"name a module and not a file, as in {Path(module).stem}:{member}; got {given!r}")
+
+
 def _factory(name: str) -> Callable[..., AnyEnv]:
     if is_address(name):
         return functools.partial(_remote, name)
     module_name, _, env_id = name.rpartition(":")
     functions = []
-    if module_name.endswith(".py") or "/" in module_name or module_name.startswith("."):
-        raise ValueError(
-            f"name a module and not a file, as in {Path(module_name).stem}:{env_id}; got {name!r}"
-        )
+    check_is_module(module_name, env_id)
     if module_name:
         try:
             module = importlib.import_module(module_name)

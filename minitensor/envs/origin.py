@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 from minitensor.envs import make
 from minitensor.envs.copies import Copies, SeparateCopies
 from minitensor.envs.episodes import construction_seed
+from minitensor.processes.workers import CAN_FORK
 
 
 class Origin(NamedTuple):
@@ -21,6 +22,15 @@ class Origin(NamedTuple):
     @property
     def can_copy(self) -> bool:
         return make.fixed_copies(self.source, self.env) is None
+
+    def check_can_fork(self, workers: int) -> None:
+        if workers and not self.can_copy:
+            raise ValueError(
+                f"workers={workers} needs an id or a function that makes one environment. A vector "
+                "environment, or one that is already made, steps in this process"
+            )
+        if workers and not CAN_FORK:
+            raise ValueError(f"workers={workers} needs fork(), which this system lacks: use workers=0")
 
     @contextlib.contextmanager
     def copies(self, count: int, seeds: Sequence[int] | None = None) -> Iterator[Copies]:

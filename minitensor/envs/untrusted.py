@@ -38,9 +38,7 @@ def check_name(name: str, download: Path | None) -> None:
     module_name, _, member_name = name.rpartition(":")
     if not module_name:
         return
-    if not all(part.isidentifier() for part in module_name.split(".")):
-        raise UntrustedError("that is not the name of a module")
-    _check_module(module_name, download)
+    check_module(module_name, download)
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError:
@@ -79,11 +77,13 @@ def _check_no_token() -> None:
         raise UntrustedError("MINITENSOR_TOKEN is sent only to a server that you name yourself")
 
 
-def _check_module(module_name: str, download: Path | None) -> None:
+def check_module(module_name: str, download: Path | None) -> None:
     """Importing a module runs it, so this looks only at where it lies."""
+    if not all(part.isidentifier() for part in module_name.split(".")):
+        raise UntrustedError("that is not the name of a module")
     package = module_name.partition(".")[0]
     if package in sys.stdlib_module_names or "__main__" in module_name.split("."):
-        raise UntrustedError("that module is a program, or is part of Python, and holds no environment")
+        raise UntrustedError("that module is a program, or is part of Python")
     if not _is_importable(package):
         return
     if download and module_name not in sys.modules and _came_with(module_name, download):

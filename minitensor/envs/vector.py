@@ -46,6 +46,7 @@ def as_copies(env: Any) -> Copies:
 class VectorCopies:
     def __init__(self, env: VectorEnv) -> None:
         self._env = env
+        self.envs: Sequence[Any] = [env]
         # Gymnasium's own two share their metadata with every other environment of the class, so it may lie.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))

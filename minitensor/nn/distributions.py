@@ -44,7 +44,7 @@ class Gaussian:
         """−E[log π]"""
         return _summed(self.log_std + (0.5 + _LOG_ROOT_TAU))
 
-    def gradient(self, action: Tensor, d_log_prob: Tensor, d_entropy: float) -> Tensor:
+    def gradient(self, action: Tensor, d_log_prob: Tensor, d_entropy: float | Tensor = 0) -> Tensor:
         """By the output, given a loss's derivatives by `log_prob(action)` and by `entropy()`."""
         z = (action - self.mean) / self.std
         return concat([d_log_prob * z / self.std, d_log_prob * (z * z - 1) + d_entropy], axis=1)
@@ -85,10 +85,10 @@ class Categorical:
         """−E[log π]"""
         return -_summed(self.p * self.log_p)
 
-    def gradient(self, action: Tensor, d_log_prob: Tensor, d_entropy: float) -> Tensor:
+    def gradient(self, action: Tensor, d_log_prob: Tensor, d_entropy: float | Tensor = 0) -> Tensor:
         """By the output, given a loss's derivatives by `log_prob(action)` and by `entropy()`."""
         d_scores = d_log_prob[:, :, None] * (self._one_hot(action) - self.p)
-        if d_entropy:
+        if isinstance(d_entropy, Tensor) or d_entropy:
             terms = self.p * self.log_p
             d_scores = d_scores - d_entropy * (terms - self.p * terms.sum(axis=2, keepdims=True))
         return d_scores.reshape(len(action), -1)

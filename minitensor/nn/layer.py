@@ -57,7 +57,7 @@ class Layer:
         """Where to look for parameters, by the names that they get in a state dict."""
         return vars(self)
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def named_tensors(self) -> dict[str, Tensor]:
         """Parameters, and the tensors that layers were built with, in order; a shared one comes once."""
         seen: set[int] = set()
 
@@ -79,7 +79,9 @@ class Layer:
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Each parameter once, with its key in the state dict."""
-        return [(name, tensor) for name, tensor in self._tensors().items() if isinstance(tensor, Parameter)]
+        return [
+            (name, tensor) for name, tensor in self.named_tensors().items() if isinstance(tensor, Parameter)
+        ]
 
     def parameters(self) -> list[Parameter]:
         """Each parameter once, those of inner layers included."""
@@ -92,11 +94,11 @@ class Layer:
 
     def state_dict(self) -> state.StateDict:
         """Copies of the parameters and of the other state, as NumPy arrays."""
-        return state.snapshot(self._tensors())
+        return state.snapshot(self.named_tensors())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take what `state_dict()` gave. A state that does not fit changes nothing."""
-        state.restore(self._tensors(), state_dict)
+        state.restore(self.named_tensors(), state_dict)
 
     def copy(self: Self, dtype: Any = None) -> Self:
         """The same layer in its own memory, with no gradients and no forward pass: a target network."""

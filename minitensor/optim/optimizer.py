@@ -53,6 +53,10 @@ class Optimizer:
             self._steps = [zeros((), "int64") for _ in self._parameters]
         self._moments = [{name: zeros_like(parameter) for name in moments} for parameter in self._parameters]
 
+    def parameters(self) -> list[Parameter]:
+        """Those that it trains."""
+        return list(self._parameters)
+
     @property
     def lr(self) -> float:
         """Inside a captured function it is a scalar tensor, so that `opt.lr *= 0.99` is recorded."""
@@ -86,7 +90,8 @@ class Optimizer:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def named_tensors(self) -> dict[str, Tensor]:
+        """The tensors of `state_dict`."""
         tensors = {"lr": self._settings[0, ...]}
         for position, (steps, moments) in enumerate(zip(self._steps, self._moments, strict=True)):
             tensors |= state.prefixed(str(position), {"step": steps, **moments})
@@ -94,8 +99,8 @@ class Optimizer:
 
     def state_dict(self) -> state.StateDict:
         """The learning rate, and each parameter's step count and moments under its position."""
-        return state.snapshot(self._tensors())
+        return state.snapshot(self.named_tensors())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take what `state_dict()` gave. A state that does not fit changes nothing."""
-        state.restore(self._tensors(), state_dict)
+        state.restore(self.named_tensors(), state_dict)

@@ -76,3 +76,12 @@ def to_bytes(value: Any) -> Array:
 
 def from_bytes(content: Array) -> Any:
     return json.loads(content.tobytes(), object_hook=_untagged)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `to_bytes` keeps all of it."""
+    if isinstance(value, dict):
+        return is_plain(list(value.items()))
+    if isinstance(value, list | tuple | set):
+        return all(map(is_plain, value))
+    return value is None or _tagged(value) is not None

@@ -16,15 +16,17 @@ from minitensor.checks import unknown
 from minitensor.config.hints import equivalent_of, unknown_setting
 from minitensor.config.parsing import whole_setting
 from minitensor.config.presets import algo_of_preset, load_preset
+from minitensor.config.run import RunSettings
 from minitensor.config.settings import Settings
 from minitensor.datasets.demonstrations import folder_of
 from minitensor.envs import make
-from minitensor.rl.agents.agent import Agent
-from minitensor.rl.agents.ddpg import DDPG
-from minitensor.rl.algorithms import ALGORITHMS, agent_for, agent_named, groups_of, names_of, preset_tables_of
-from minitensor.rl.schedule import LoopSettings, TunerSettings
-from minitensor.runs import migrations
-from minitensor.runs.settings_file import CUSTOM_NETWORKS, can_be_saved, check_environment, read_versioned
+from minitensor.rl import registry
+from minitensor.rl.agent import Agent
+from minitensor.rl.registry import ALGORITHMS, defaults_of, groups_of
+from minitensor.rl.runners.batched import TunerSettings
+from minitensor.rl.runners.layout import RUNNERS, check_suits
+from minitensor.runs import migrations, settings_file
+from minitensor.runs.settings_file import CUSTOM_NETWORKS
 
 # How a run is carried out. Each is None unless given.
 EXECUTION = {
@@ -51,7 +53,8 @@ FREE = (
     "queue_size",
     *TunerSettings.names(),
 )
-_GENERAL = ("env_id", "algo", "preset", "demos", *EXECUTION)
+_GENERAL = ("env_id", "algo", "runner", "preset", "demos", *EXECUTION)
+_NONE_MEANS_UNSET = ("algo", "runner", "preset", "demos", "steps", "seed", *EXECUTION)
 
 
 class Plan(NamedTuple):
@@ -59,20 +62,20 @@ class Plan(NamedTuple):
 
     agent_class: type[Agent]
     reason: str  # why that agent, if nobody named one
+    runner: str
     env_name: str
-    values: dict[str, Any]  # those that someone chose
-    named: frozenset[str]  # and of those, the ones that were not the preset's
+    values: dict[str, Any]  # the settings that are not left to their defaults
+    named: frozenset[str]  # and of those, the ones that the user gave
 
     @property
     def algo(self) -> str:
         return self.agent_class.__name__.lower()
 
     def groups(self) -> list[Settings]:
-        return [group.among(self.values) for group in groups_of(self.agent_class)]
+        return [group.among(self.values) for group in groups_of(self.agent_class, self.runner)]
 
-
-def defaults_of(agent: type[Agent]) -> dict[str, Any]:
-    return {field.name: field.default for group in groups_of(agent) for field in dataclasses.fields(group)}
+    def all_values(self) -> dict[str, Any]:
+        return {name: value for group in self.groups() for name, value in dataclasses.asdict(group).items()}
 
 
 def _flattened(config: dict[str, Any], env: make.EnvSource | None) -> dict[str, Any]:
@@ -80,7 +83,7 @@ def _flattened(config: dict[str, Any], env: make.EnvSource | None) -> dict[str, 
     arguments = config.pop("env", {})
     if not isinstance(arguments, dict):
         raise TypeError("env must be a table of the environment's arguments; its name goes in env_id")
-    for name in ("env_id", "algo", "preset", "demos", "backend", "executor"):
+    for name in ("env_id", "algo", "runner", "preset", "demos", "backend", "executor"):
         if not isinstance(config.get(name, ""), str):
             raise TypeError(f"{name} must be text in quotes, got {config[name]!r}")
     if env is not None and config.get("env_id", "") not in ("", make.name_of(env)):
@@ -88,29 +91,36 @@ def _flattened(config: dict[str, Any], env: make.EnvSource | None) -> dict[str, 
     return config | {f"env.{key}": value for key, value in arguments.items()}
 
 
-def _check(values: dict[str, Any], agent: type[Agent] | None, reason: str = "") -> None:
-    """Until the agent is known, a setting of any agent will do."""
+def _check_general(values: dict[str, Any]) -> None:
+    """Check and convert, in place, the settings that belong to no group."""
     if isinstance(values.get("her"), bool):
         values["her"] = "future" if values["her"] else "off"
     for name in values.keys() & {"threads", "threads_per_block", "workers"}:
         values[name] = whole_setting(name, values[name], 0 if name == "workers" else 1)
-    for name in values.keys() & {"backend", "executor", "preset"}:
+    for name in values.keys() & {"backend", "executor", "preset", "runner"}:
         if isinstance(values[name], str):
             values[name] = values[name].lower()
     if values.get("backend", "cpu") not in selection.NAMES:
         raise unknown("backend", values["backend"], selection.NAMES)
+    if values.get("runner", "sync") not in tuple(RUNNERS):
+        raise unknown("runner", values["runner"], RUNNERS)
+
+
+def _check_groups(values: dict[str, Any], agent: type[Agent] | None, runner: str | None, reason: str) -> None:
+    """Check and convert the rest. Until the agent is known, a setting of any built-in one will do."""
     agents = [agent] if agent else list(ALGORITHMS.values())
-    known = [*(name for one in agents for name in names_of(one)), *_GENERAL]
+    groups = dict.fromkeys(group for one in agents for group in groups_of(one, runner))
+    known = [*(name for group in groups for name in group.names()), *_GENERAL]
     for name in values:
         if name in known or name.startswith("env."):
             continue
-        owners = [algo for algo, other in ALGORITHMS.items() if name in names_of(other)]
+        owners = [algo for algo, other in ALGORITHMS.items() if name in defaults_of(other)]
         if not (agent and owners):
             raise unknown_setting(name, known)
-        which = agent.__name__.lower() + f", which was chosen for {reason}," * bool(reason)
+        which = agent.__name__.lower() + (f", which was chosen for {reason}," if reason else "")
         hint = equivalent_of(name, known)
         raise ValueError(f"{which} has no setting {name!r}.{hint} It is for algo={', '.join(owners)}")
-    for group in dict.fromkeys(group for one in agents for group in groups_of(one)):
+    for group in groups:
         values.update(group.check_each(values))
 
 
@@ -128,35 +138,46 @@ class Configuration:
         networks: Collection[str] = (),
         resumed: Mapping[str, Any] | None = None,
     ) -> None:
-        optional = ("algo", "preset", "demos", "steps", "seed", *EXECUTION)
-        self._given = {
-            name: value for name, value in given.items() if value is not None or name not in optional
-        }
-        self._named = agent_named(self._given["algo"]) if "algo" in self._given else None
         self._config = config
-        self._from_file, self._file_format = ({}, None) if config is None else read_versioned(config)
         self._networks = sorted(networks)
         self._resumed = dict(resumed or {})
-        with self._blaming_the_file():
-            self._check_networks(self._from_file.pop(CUSTOM_NETWORKS, []))
-            self._from_file = _flattened(self._from_file, env)
-            if self._named is None and "algo" in self._from_file:
-                self._named = agent_named(self._from_file["algo"])
-        self._check_both(self._named)
+        self._given = {
+            name: value for name, value in given.items() if value is not None or name not in _NONE_MEANS_UNSET
+        }
+        _check_general(self._given)
+        self._agent = registry.agent_named(self._given["algo"]) if "algo" in self._given else None
+        self._from_file: dict[str, Any] = {}
+        self._file_format: int | None = None
+        if config is not None:
+            self._read(config, env)
+        self._runner = (self._resumed | self._from_file | self._given).get("runner")
+        _check_general({"runner": self._runner or "sync"})
+        self._check_for(self._agent)
+
         self._values = values = self._from_file | self._given
         self.env = (values.get("env_id") or None) if env is None else env
-        self.arguments = {name[4:]: value for name, value in values.items() if name.startswith("env.")}
+        self.arguments = state.under("env", values)
         if config is not None:
-            from_file = {
-                key: value for key, value in self.arguments.items() if f"env.{key}" not in self._given
-            }
-            check_environment(config, make.name_of(self.env or ""), from_file, user_named_it=env is not None)
+            from_file = {key: v for key, v in self.arguments.items() if f"env.{key}" not in self._given}
+            name = make.name_of(self.env or "")
+            settings_file.check_environment(config, name, from_file, user_named_it=env is not None)
         self.preset = values.get("preset", self._resumed.get("preset", "default"))
-        self.seed: int = LoopSettings.among(self._resumed | values).seed
-        if not isinstance(demos := values.get("demos", ""), str | os.PathLike):
+        self.seed: int = RunSettings.among(self._resumed | values).seed
+        self.execution = {name: values.get(name) for name in EXECUTION}
+        demos = values.get("demos", "")
+        if not isinstance(demos, str | os.PathLike):
             raise TypeError(f"demos must be a dataset's folder or id, got {demos!r}")
         self.demos = str(folder_of(demos)) if demos else ""
-        self.execution = {name: values.get(name) for name in EXECUTION}
+
+    def _read(self, config: state.PathLike, env: make.EnvSource | None) -> None:
+        content, self._file_format = settings_file.read_versioned(config)
+        with self._blaming_the_file():
+            self._check_networks(content.pop(CUSTOM_NETWORKS, []))
+            self._from_file = _flattened(content, env)
+            _check_general(self._from_file)
+            if self._agent is None and "algo" in self._from_file:
+                settings_file.check_agent(config, self._from_file["algo"])
+                self._agent = registry.agent_named(self._from_file["algo"])
 
     @contextlib.contextmanager
     def _blaming_the_file(self) -> Iterator[None]:
@@ -175,32 +196,10 @@ class Configuration:
                     f"pass it again, as rl.train(config=..., {name}=...)"
                 )
 
-    def _unnamed_values(
-        self, agent: type[Agent], env_name: str, resumed: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """For the settings that nobody names: a resumed run's own, or else the preset's."""
-        values = dict(getattr(agent, "replay_defaults", {}))
-        tables = [*preset_tables_of(agent), *["with_demos"] * bool(self.demos and issubclass(agent, DDPG))]
-        values |= load_preset(self.preset, env_name, tables)
-        defaults = defaults_of(agent)
-        algo = agent.__name__.lower()
-        kept: dict[str, Any] = {}
-        if resumed.get("algo") == algo:
-            kept = {name: resumed[name] for name in defaults if name in resumed}
-            kept |= migrations.lacking_settings(resumed, defaults)
-        elif self._file_format is not None and self._from_file.get("algo") == algo:
-            lacking = migrations.lacking_settings(self._from_file, defaults)
-            kept = {name: lacking[name] for name in lacking if not migrations.was_in_first_release(name)}
-        if not agent.__init__.__module__.startswith("minitensor."):
-            # A subclass's constructor may pass some settings itself, and cannot be given them twice.
-            for name in set(agent.settings_type.names()) - values.keys():
-                kept.pop(name, None)
-        return values | kept
-
-    def _check_both(self, agent: type[Agent] | None, reason: str = "") -> None:
+    def _check_for(self, agent: type[Agent] | None, reason: str = "") -> None:
         with self._blaming_the_file():
-            _check(self._from_file, agent, reason)
-        _check(self._given, agent, reason)
+            _check_groups(self._from_file, agent, self._runner, reason)
+        _check_groups(self._given, agent, self._runner, reason)
 
     def required_env(self) -> make.EnvSource:
         if self.env is None:
@@ -209,39 +208,71 @@ class Configuration:
 
     def plan(self, env: make.AnyEnv | None = None, single: Any = None) -> Plan:
         """For the opened environment and one copy of it. With none, the agent is DDPG unless one is named."""
-        agent, reason, env_name, copies = self._named or ALGORITHMS["ddpg"], "", "", None
-        if env is not None:
-            env_name, copies = make.id_of(single), make.fixed_copies(self.required_env(), env)
+        env_name = "" if env is None else make.id_of(single)
         # With another environment or preset it is another run, which is refused once it has been compared.
-        is_same_run = (
-            self._resumed.get("environment") == env_name and self._resumed.get("preset") == self.preset
+        is_same_run = (self._resumed.get("environment"), self._resumed.get("preset")) == (
+            env_name,
+            self.preset,
         )
         resumed = self._resumed if is_same_run else {}
-        if self._named is None and resumed.get("algo") in ALGORITHMS:
-            agent, reason = ALGORITHMS[resumed["algo"]], "the run in this folder"
-        elif self._named is None and (algo := algo_of_preset(self.preset)):
-            agent, reason = ALGORITHMS[algo], f"the preset {self.preset}"
-        elif self._named is None and env is not None:
-            agent, reason = agent_for(*make.spaces(env), bool(self.demos))
-        self._check_both(agent, reason)
-        if copies and self._values.get("envs", copies) != copies:
-            raise ValueError(
-                f"envs={self._values['envs']}, but the environment given has {copies}. For another number, "
-                "give an id or a function that makes one environment"
-            )
+        agent, reason = self._choose_agent(env, resumed)
+        runner = self._runner or agent.runner
+        check_suits(runner, agent)
+        self._check_for(agent, reason)
+
         values = self._unnamed_values(agent, env_name, resumed) | self._values
-        values |= {"envs": copies} if copies else {}
+        if env is not None and (copies := make.fixed_copies(self.required_env(), env)):
+            if self._values.get("envs", copies) != copies:
+                raise ValueError(
+                    f"envs={self._values['envs']}, but the environment given has {copies}. For another "
+                    "number, give an id or a function that makes one environment"
+                )
+            values["envs"] = copies
+        run = RunSettings.among(values)
         if rollout := getattr(agent.settings_type.among(values), "rollout", 0):
-            envs = LoopSettings.among(values).envs  # every step of a rollout must come from the same policy
-            values["rollout"] = math.ceil(rollout / envs) * envs
-        steps, decay = LoopSettings.among(values).steps, values.get("decay_steps", 0)
-        if 0 < decay < steps and "decay_steps" not in self._values:
+            # Every step of a rollout must come from the same policy.
+            values["rollout"] = math.ceil(rollout / run.envs) * run.envs
+        if 0 < values.get("decay_steps", 0) < run.steps and "decay_steps" not in self._values:
             warnings.warn(
-                f"the preset lets learning rates fall to 2% by step {decay:,} of {steps:,}. In a new run, "
-                "set decay_steps to make use of the rest",
+                f"the preset lets learning rates fall to 2% by step {values['decay_steps']:,} of "
+                f"{run.steps:,}. In a new run, set decay_steps to make use of the rest",
                 stacklevel=3,
             )
-        return Plan(agent, reason, env_name, values, frozenset(self._values))
+        return Plan(agent, reason, runner, env_name, values, frozenset(self._values))
+
+    def _choose_agent(self, env: make.AnyEnv | None, resumed: Mapping[str, Any]) -> tuple[type[Agent], str]:
+        if self._agent:
+            return self._agent, ""
+        if resumed.get("algo") in ALGORITHMS:
+            return ALGORITHMS[resumed["algo"]], "the run in this folder"
+        if algo := algo_of_preset(self.preset):
+            return ALGORITHMS[algo], f"the preset {self.preset}"
+        if env is None:
+            return ALGORITHMS["ddpg"], ""
+        return registry.agent_for(*make.spaces(env), bool(self.demos))
+
+    def _unnamed_values(
+        self, agent: type[Agent], env_name: str, resumed: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """For the settings that nobody names: a resumed run's own, or else the preset's."""
+        tables = list(agent.preset_tables)
+        if self.demos:
+            tables += [f"{table}_with_demos" for table in agent.preset_tables]
+        values = {**agent.replay_defaults, **load_preset(self.preset, env_name, tables)}
+
+        defaults = defaults_of(agent, self._runner)
+        kept: dict[str, Any] = {}
+        if resumed.get("algo") == agent.__name__.lower():
+            kept = {name: resumed[name] for name in defaults if name in resumed}
+            kept |= migrations.lacking_settings(resumed, defaults)
+        elif self._file_format is not None and self._from_file.get("algo") == registry.name_of(agent):
+            lacking = migrations.lacking_settings(self._from_file, defaults)
+            kept = {name: lacking[name] for name in lacking if not migrations.was_in_first_release(name)}
+        if not agent.__init__.__module__.startswith("minitensor."):
+            # A subclass's constructor may pass some settings itself, and cannot be given them twice.
+            for name in set(agent.settings_type.names()) - values.keys():
+                kept.pop(name, None)
+        return values | kept
 
     def saved(self, backend: str, plan: Plan, as_built: Settings) -> dict[str, Any]:
         """What goes into settings.toml. It names the environment only if that name makes it again.
@@ -249,14 +280,19 @@ class Configuration:
         `as_built` are the agent's settings, which a subclass may have changed. So may the number of ranks,
         for `rollout`, and that is not kept.
         """
-        repeatable = can_be_saved(self.arguments)
-        saved = {
-            "env_id": make.name_of(self.required_env()) if repeatable else "",
-            "algo": plan.algo,
+        is_repeatable = settings_file.can_be_saved(self.arguments)
+        saved: dict[str, Any] = {
+            "env_id": make.name_of(self.required_env()) if is_repeatable else "",
+            "algo": registry.name_of(plan.agent_class),
             "preset": self.preset,
-            **({"demos": self.demos} if self.demos else {}),
-            **({CUSTOM_NETWORKS: self._networks} if self._networks else {}),
         }
-        values = {name: value for group in plan.groups() for name, value in dataclasses.asdict(group).items()}
-        values |= {name: value for name, value in dataclasses.asdict(as_built).items() if name != "rollout"}
-        return saved | {"backend": backend, "env": self.arguments if repeatable else {}} | values
+        if plan.runner != plan.agent_class.runner:
+            saved["runner"] = plan.runner
+        if self.demos:
+            saved["demos"] = self.demos
+        if self._networks:
+            saved[CUSTOM_NETWORKS] = self._networks
+        saved["backend"] = backend
+        saved["env"] = self.arguments if is_repeatable else {}
+        saved |= plan.all_values()
+        return saved | {name: v for name, v in dataclasses.asdict(as_built).items() if name != "rollout"}

@@ -16,12 +16,11 @@ from minitensor.backends import selection
 from minitensor.envs import make, wrappers
 from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition, play
 from minitensor.envs.global_random import usage_of
+from minitensor.envs.goal_functions import goal_functions
 from minitensor.envs.make import Env
 from minitensor.envs.outcome import success_in
-from minitensor.rl.algorithms import ReplaySettings
 from minitensor.rl.replay.hindsight import HindsightReplay
-from minitensor.rl.schedule import LoopSettings
-from minitensor.rl.training import make_replay
+from minitensor.rl.replay.settings import ReplaySettings, make_replay
 from minitensor.spaces.actions import BoxActions, actions_of
 from minitensor.spaces.observations import GOAL_KEYS, Observations
 from minitensor.tasks import TensorEnv
@@ -178,9 +177,11 @@ def _goals(env: Env, steps: list[Transition]) -> Iterator[Finding]:
         return
     with warnings.catch_warnings(record=True) as caught, selection.using(selection.named("numpy")):
         warnings.simplefilter("always")
-        replay = make_replay(env, make.spaces(env), ReplaySettings(), LoopSettings(steps=len(steps)))
+        replay = make_replay(
+            make.spaces(env), lambda: goal_functions(env), ReplaySettings(), capacity=len(steps), seed=0
+        )
         if isinstance(replay, HindsightReplay):
-            replay._labeller._checks_left = len(steps)  # training compares only the first few
+            replay.labeller.checks_left = len(steps)  # training compares only the first few
         for step in steps:
             replay.add(*step)
         replay.sample(64)

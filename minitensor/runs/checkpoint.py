@@ -33,6 +33,7 @@ class Checkpoint(NamedTuple):
     identity: Identity
     arrays: state.StateDict
     rows: list[Metrics]
+    version: int  # of the file's format; `migrations.run_state` brings the arrays up to date
 
 
 def as_json(value: Any) -> Any:
@@ -67,7 +68,9 @@ def read(folder: Path) -> Checkpoint | None:
             {name: cell(name, value) for name, value in zip(run["metrics"], row, strict=True)}
             for row in table.tolist()
         ]
-        return Checkpoint(Identity(dict(run["settings"]), run["spaces"], run["spec"]), arrays, rows)
+        return Checkpoint(
+            Identity(dict(run["settings"]), run["spaces"], run["spec"]), arrays, rows, header["format"]
+        )
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or is not a checkpoint: {error!r}") from None
 

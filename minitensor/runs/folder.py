@@ -11,7 +11,9 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
+from minitensor.processes.ranks import Ranks
 from minitensor.state import DRAFT_SUFFIX, PathLike
 
 SETTINGS_FILE, METRICS_FILE = "settings.toml", "metrics.csv"
@@ -28,6 +30,21 @@ def new_folder(name: str) -> Path:
             (folder := Path("runs", f"{name}-{number}" if number > 1 else name)).mkdir()
             break
     return folder
+
+
+@contextlib.contextmanager
+def shared_by(ranks: Ranks, out: PathLike | Literal[True], new_name: str) -> Iterator[Path]:
+    """Rank 0's folder. With `out=True` it is a new one, which is removed if it stays empty."""
+    is_new = out is True and ranks.rank == 0
+    if out is True:
+        out = new_folder(new_name) if is_new else ""
+    folder = Path(ranks.broadcast(os.fspath(out)))
+    try:
+        yield folder
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
 
 
 def remove_link(path: Path) -> None:

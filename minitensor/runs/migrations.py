@@ -8,19 +8,27 @@ today's format.
 | --- | --- |
 | 1 | the first release |
 | 2 | a policy holds ops, not layers; a checkpoint describes its spaces and its environment's spec |
+| | a checkpoint holds steps as a table for each dtype, and the settings that were retuned |
 | | settings.toml lists the networks that were given in Python |
 """
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from minitensor import state
+from minitensor.backends.dtypes import Array
 from minitensor.nn.layer import Layer
+from minitensor.processes.plain_data import to_bytes
 from minitensor.runs import policy_format_1
 from minitensor.runs.folder import CHECKPOINT_FILE, POLICY_FILE
+from minitensor.spaces.schema import OUTCOME, Schema, Steps
 
 Header = dict[str, Any]
 
@@ -51,6 +59,57 @@ def checkpoint(arrays: state.StateDict, header: Header, folder: Path) -> tuple[s
         run["spaces"] = _spaces_of_policy(folder / POLICY_FILE)
         run["spec"] = None
     return arrays, header | {"checkpoint": run}
+
+
+# Format 1's names, and today's. Those in the first list held steps, as rows of one float32 table.
+_STEPS_OF_FORMAT_1 = {
+    "replay.table": "replay.steps",
+    "rollout": "rollout",
+    "history": "history",
+    "feed.rows": "collector.current",
+    "feed.current.rows": "collector.current",
+    "feed.ahead.rows": "collector.ahead",
+}
+_NAMES_OF_FORMAT_1 = {
+    "feed.places": "collector.positions",
+    "feed.": "collector.",
+    "work.inputs": "work.observation",
+    "work.next_inputs": "work.next_observation",
+    "work.cpu_copy.": "cpu_actor.",
+}
+
+
+def run_state(arrays: state.StateDict, version: int, schema: Schema) -> state.StateDict:
+    """A checkpoint's arrays in today's format. `schema` is that of the agent which goes on from them."""
+    if version >= 2:
+        return arrays
+    migrated: state.StateDict = {}
+    for full_name, array in arrays.items():
+        name = re.sub(r"^rank\.\d+\.", "", full_name)
+        rank = full_name.removesuffix(name)
+        if name in _STEPS_OF_FORMAT_1:
+            tables = _steps_from_rows(array, schema).tables if array.ndim > 1 else {}
+            migrated |= state.prefixed(rank + _STEPS_OF_FORMAT_1[name], tables)
+            continue
+        old = next((old for old in _NAMES_OF_FORMAT_1 if name.startswith(old)), "")
+        migrated[rank + _NAMES_OF_FORMAT_1.get(old, "") + name.removeprefix(old)] = array
+        if name == "loop.step":
+            migrated[f"{rank}loop.learnt_at"] = arrays.get("agent.updated_at", array)
+    return migrated | {"loop.retuned": to_bytes({})}
+
+
+def _steps_from_rows(rows: Array, schema: Schema) -> Steps:
+    """A row held these fields, in this order. IMPALA's history had log μ after them."""
+    steps = schema.allocate(*rows.shape[:-1], make=lambda shape, dtype: np.full(shape, np.nan, dtype))
+    start = 0
+    for name in ("observation", "next_observation", "action", *OUTCOME, *schema.extras):
+        width = math.prod(schema.fields[name].shape)
+        if start < rows.shape[-1]:
+            steps.together([name])[...] = rows[..., start : start + width]
+        start += width
+    if "exact_goals" in schema.fields:
+        steps["exact_goals"] = steps["next_observation"][..., schema.observations.desired.start :]
+    return steps
 
 
 def _spaces_of_policy(path: Path) -> dict[str, Any] | None:

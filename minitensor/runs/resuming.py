@@ -13,7 +13,6 @@ import numpy as np
 
 from minitensor import state
 from minitensor.envs.make import AnyEnv, is_address
-from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.processes.ranks import Ranks
 from minitensor.runs import checkpoint, migrations
 from minitensor.runs.checkpoint import Identity, as_json
@@ -40,8 +39,7 @@ def saved_settings(out: state.PathLike | None, ranks: Ranks) -> dict[str, Any]:
     settings = {}
     if out is not None and ranks.rank == 0:
         settings = checkpoint.read_settings(Path(out))
-    message = {"settings": to_bytes(settings)}
-    return dict(from_bytes(ranks.scatter([message] * ranks.size)["settings"]))
+    return dict(ranks.broadcast(settings))
 
 
 def describe_spaces(observation_space: Any, action_space: Any) -> dict[str, Any]:

@@ -107,6 +107,19 @@ def check_environment(path: state.PathLike, name: Any, arguments: Any, *, user_n
             ) from None
 
 
+def check_agent(path: state.PathLike, algo: str) -> None:
+    """Refuse a "module:Class" whose module a stranger's settings file could do harm by importing."""
+    from minitensor.envs import untrusted
+
+    if module_name := algo.rpartition(":")[0]:
+        try:
+            untrusted.check_module(module_name, _folder_that_came_with(_file_at(path)))
+        except untrusted.UntrustedError as error:
+            raise ValueError(
+                f"a file may not name the agent {algo!r}: {error}. If you trust it, name it with --algo"
+            ) from None
+
+
 def _folder_that_came_with(path: Path) -> Path | None:
     """A run's folder may be a download. Any other settings file lies among the user's own code."""
     folder = path.parent

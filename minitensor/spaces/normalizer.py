@@ -74,6 +74,10 @@ class NetworkInput:
             parts.append((vectors[:, layout.desired] - vectors[:, layout.achieved]) * self.goal.scale)
         return concat(parts, axis=1).clip(-self._clip, self._clip)
 
+    def coefficients(self) -> list[Tensor]:
+        """The tensors that normalising reads."""
+        return [self.observation.shift, self.observation.scale, self.goal.shift, self.goal.scale]
+
     def tensors(self) -> dict[str, Tensor]:
         observation = state.prefixed("observation", self.observation.tensors())
         return observation | state.prefixed("goal", self.goal.tensors())

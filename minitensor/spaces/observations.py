@@ -209,6 +209,21 @@ class Observations:
             raise ValueError(f"{name} holds a NaN, an infinity or a number too large for float32")
         return vector
 
+    @property
+    def rounds_goals(self) -> bool:
+        """Whether the goals have more digits than float32 keeps."""
+        return any(
+            not leaf.categories and not np.can_cast(leaf.dtype, "float32") for leaf in self._goal_leaves
+        )
+
+    def exact_goals(self, observations: Sequence[Any]) -> Array:
+        """The goals' columns of `encode_each`, in float64: (n, 2 × goal_width)."""
+        vectors = np.empty((len(observations), self.width))
+        for leaf, columns in zip(self.leaves, self._columns, strict=True):
+            if columns.start >= self.desired.start:
+                leaf.encode(leaf.find_each(observations), vectors[:, columns])
+        return vectors[:, self.desired.start :]
+
     def decode(self, rows: Array) -> Any:
         """Vectors (n, width) as one observation whose arrays have a leading axis of n."""
         return _decoded(self.leaves, rows)

@@ -99,7 +99,7 @@ class TensorCopies:
             return tuple(map(self._unaliased, value))
         if not isinstance(value, Tensor):
             raise TypeError(f"observe() must return a Tensor or a dict of them, got {type(value).__name__}")
-        return value.copy() if any(value._view.buffer is part._view.buffer for part in self.state) else value
+        return value.copy() if any(value.view.buffer is part.view.buffer for part in self.state) else value
 
     def _per_copy(self, name: str, value: Any, dtype: str) -> Tensor:
         """A tensor (count,), from such a tensor or from one number for all the copies."""
@@ -149,6 +149,6 @@ class TensorCopies:
         self._lengths[...] = lengths
         return Outcome(observation, reward, terminated, truncated, success)
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         parts = {f"state.{at}": part for at, part in enumerate(self.state)}
         return parts | {"lengths": self._lengths, "random": self._stream}

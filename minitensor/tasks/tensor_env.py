@@ -70,10 +70,15 @@ class TensorEnv(gymnasium.Env[Any, Any]):
             self._backend = selection.current() if selection.current().is_host else selection.named("cpu")
             with selection.using(self._backend):
                 self._lone = _SingleCopy(self, 1, seed=0)
-            self._recorded_reset = Captured(_SingleCopy.start_episode, self._backend)
-            self._recorded_step = Captured(_SingleCopy.take_step, self._backend)
+            self.record_again()
         self._lone.seed(int(self.np_random.integers(2**63)))
         return _first_row(self.observation_space, self._recorded_reset(self._lone)), {}
+
+    def record_again(self) -> None:
+        """Call it after changing an attribute, which `reset` and `step` have frozen into their recordings."""
+        if self._lone is not None:
+            self._recorded_reset = Captured(_SingleCopy.start_episode, self._backend)
+            self._recorded_step = Captured(_SingleCopy.take_step, self._backend)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if self._lone is None:

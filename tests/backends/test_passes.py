@@ -175,4 +175,4 @@ def test_plain_sgd_never_stores_a_weights_gradient():
     step = mt.capture(lambda x: step_once(net, optimizer, x))
     step(mt.randn(1, 4))
     written = {op.outputs[0] for op in program_of(step).ops if op.kind == "matmul"}
-    assert all(layer.weight._view in written and layer.weight.grad._view not in written for layer in net)
+    assert all(layer.weight.view in written and layer.weight.grad.view not in written for layer in net)

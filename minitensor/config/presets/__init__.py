@@ -1,9 +1,9 @@
 """Named sets of settings.
 
-In a preset's TOML file, ["PATTERNS"."AGENTS"] applies to the ids that match any of the patterns, for the
-agents that it names, or for the family `off_policy` or `on_policy`; `with_demos` is for DDPG's family when it
-has demonstrations. Later tables win. A preset that is made
-for one agent names it in `algo`.
+In a preset's TOML file, ["PATTERNS"."AGENTS"] applies to the ids that match any of the patterns, and to the
+agents that have any of those names in their `preset_tables`: their own, or `off_policy` or `on_policy`. A
+name that ends in `_with_demos` applies when there are demonstrations. Later tables win. A preset that is
+made for one agent names it in `algo`.
 """
 
 from __future__ import annotations

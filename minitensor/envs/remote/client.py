@@ -101,6 +101,7 @@ class RemoteCopies:
 
     def __init__(self, env: RemoteEnv, count: int) -> None:
         self._connection = env.connection.another()
+        self.envs: Sequence[Any] = [env]
         self.observations: list[Any] = [None] * count
         try:
             self._connection.call("reset_copies", count, [])  # so that making them is not part of a step

@@ -7,17 +7,15 @@ from typing import Any
 import numpy as np
 
 from minitensor import state
-from minitensor.backends.dtypes import Array
 from minitensor.checks import real_number, unknown
-from minitensor.envs.steps import Steps
 from minitensor.envs.tripwire import GoalFunction
 from minitensor.functions import where
 from minitensor.random import rand
-from minitensor.rl.replay.batch import Fields
 from minitensor.rl.replay.episode_index import EpisodeIndex
 from minitensor.rl.replay.infos import InfoLog
-from minitensor.rl.replay.labels import Labeller
+from minitensor.rl.replay.labels import Labeller, goals_after
 from minitensor.rl.replay.ring import Replay
+from minitensor.spaces.schema import Steps
 from minitensor.tensor import Tensor
 
 STRATEGIES = ("future", "final", "episode")
@@ -31,7 +29,7 @@ class HindsightReplay(Replay):
     one still running can be sampled, as far as it has come. `options` are `Replay`'s.
     """
 
-    _RELABELS = True
+    relabels = True
     _episodes: EpisodeIndex
 
     def __init__(
@@ -47,43 +45,53 @@ class HindsightReplay(Replay):
     ) -> None:
         if strategy not in STRATEGIES:
             raise unknown("strategy", strategy, STRATEGIES)
-        self._strategy, self._fraction = strategy, real_number("fraction", fraction, "[0, 1]")
+        self._strategy = strategy
+        self._fraction = real_number("fraction", fraction, "[0, 1]")
         super().__init__(observation_space, action_space, **options)
-        if not self._observations.goal_width:
+        if not self.schema.observations.goal_width:
             raise ValueError(
                 "hindsight needs a Dict observation space with 'desired_goal' and 'achieved_goal', got "
                 f"{observation_space}. Use Replay for an environment without goals"
             )
-        self._labeller = Labeller(self._columns, self.capacity, compute_reward, compute_terminated)
+        self.labeller = Labeller(self.schema, self.capacity, compute_reward, compute_terminated)
 
     def _note(self, steps: Steps) -> None:
-        self._labeller.note(np.arange(self._added, self._added + len(steps.rows)) % self.capacity, steps)
+        slots = np.arange(self.added, self.added + len(steps)) % self.capacity
+        self.labeller.note(slots, steps.numpy())
 
-    def _relabel(self, chains: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
+    def _relabel(self, chains: Steps, slots: Tensor) -> Tensor:
         """Every step of a chain gets the same goal. Returns the slots of those that got one, and else −1."""
+        layout = self.schema.observations
         goal_slots = self._episodes.draw(self._strategy, slots[0])
-        goals = Fields(self._table, self._columns).next_achieved_goal[goal_slots]
-        fields, relabelled = Fields(chains, self._columns), rand(len(goals)) < self._fraction
-        for desired in (fields.desired_goal, fields.next_desired_goal):
-            desired[...] = where(relabelled[:, None], goals, desired)
-        return (where(relabelled, slots, -1),)
+        is_relabelled = rand(len(goal_slots)) < self._fraction
 
-    def _label(self, chains: Tensor, *relabelled: Tensor) -> None:
-        """The environment's functions are Python, so they run here, once for all the rows."""
-        slots, columns = relabelled[0].numpy().ravel(), self._columns
-        rows, chosen = chains.reshape(len(slots), -1), np.flatnonzero(slots >= 0)
+        def replace(desired: Tensor, achieved: Tensor) -> None:
+            desired[...] = where(is_relabelled[:, None], achieved[goal_slots], desired)
+
+        reached = self._steps["next_observation"][:, layout.achieved]
+        replace(chains["observation"][..., layout.desired], reached)
+        replace(chains["next_observation"][..., layout.desired], reached)
+        if "exact_goals" in self.schema.fields:
+            replace(goals_after(chains).desired, goals_after(self._steps).achieved)
+        return where(is_relabelled, slots, -1)
+
+    def _label(self, chains: Steps, relabelled: Tensor) -> None:
+        """The environment's functions are Python, so they run here, once for all the steps."""
+        slots = relabelled.numpy().ravel()
+        chosen = np.flatnonzero(slots >= 0)
         if len(chosen):
-            labels = self._labeller.label(rows.numpy()[chosen], slots[chosen])
-            rows[:, columns.reward : columns.terminated + 1][chosen] = np.stack(labels, axis=1)
+            steps = chains.reshape(len(slots))
+            labels = self.labeller.label(steps.numpy().select(chosen), slots[chosen])
+            steps.together(("reward", "terminated"))[chosen] = np.stack(labels, axis=1)
 
-    def _checkpoint(self) -> state.StateDict:
-        return super()._checkpoint() | state.prefixed("labels", self._labeller.checkpoint(len(self)))
+    def checkpoint(self) -> state.StateDict:
+        return super().checkpoint() | state.prefixed("labels", self.labeller.checkpoint(len(self)))
 
-    def _infos_in(self, arrays: state.StateDict, slots: Array) -> list[dict[str, Any]]:
-        infos = InfoLog(len(slots))
-        infos.restore(state.under("labels.info", arrays), len(slots))
-        return list(map(infos.row, slots.tolist()))
+    def restore(self, arrays: state.StateDict) -> None:
+        super().restore(arrays)
+        self.labeller.restore(state.under("labels", arrays), len(self))
 
-    def _restore(self, arrays: state.StateDict) -> None:
-        super()._restore(arrays)
-        self._labeller.restore(state.under("labels", arrays), len(self))
+    def _infos_in(self, arrays: state.StateDict, count: int) -> list[dict[str, Any]]:
+        infos = InfoLog(count)
+        infos.restore(state.under("labels.info", arrays), count)
+        return [infos.row(slot) for slot in range(count)]

@@ -72,6 +72,7 @@ class InfoLog:
         return arrays
 
     def restore(self, arrays: StateDict, rows: int) -> None:
+        self._columns.clear()
         for at, key in enumerate(from_bytes(arrays["keys"])):
             numbers = arrays.get(f"{at}.values")
             if numbers is not None and (len(numbers) != rows or numbers[0].size > LARGEST_VALUE):

@@ -78,7 +78,7 @@ def test_a_forward_pass_needs_no_wait():
 
 def run_in_the_worst_order(shares, random):
     """One thread runs as far ahead as its cues allow, then another."""
-    backend, at, progress = mt.ones(1)._view.buffer.backend, [0] * len(shares), [0] * len(shares)
+    backend, at, progress = mt.ones(1).view.buffer.backend, [0] * len(shares), [0] * len(shares)
     while any(position < len(share.ops) for position, share in zip(at, shares, strict=True)):
         ops, cues = shares[me := random.integers(len(shares))]
         while at[me] < len(ops) and (cues[at[me], NEEDS:] <= progress).all():

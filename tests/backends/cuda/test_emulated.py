@@ -86,7 +86,7 @@ def test_a_missing_sync_is_caught(name, complaint):
 @pytest.mark.parametrize(
     ("offence", "complaint"),
     [
-        ("import ctypes; ctypes.string_at(x._view.buffer.memory.address, 4)", "host touched device memory"),
+        ("import ctypes; ctypes.string_at(x.view.buffer.memory.address, 4)", "host touched device memory"),
         ("gpu.capture(lambda: gpu.allocate('device', 8))", "an allocation during capture"),
         ("gpu.capture(x.numpy)", "a sync during capture"),
     ],

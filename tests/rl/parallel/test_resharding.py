@@ -57,7 +57,7 @@ def test_a_recording_stops_for_the_host_at_every_replay(backend, mode):
 
     def step():
         kept, sent = total + 10, total + 1
-        recording.on_host(double, sent._view)
+        recording.on_host(double, sent.view)
         total[...] = (sent + 0) + (kept - total)
 
     step = mode(step)

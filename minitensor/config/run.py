@@ -1,0 +1,22 @@
+"""The settings that every run has, whatever its agent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from minitensor.config.settings import Settings, setting
+
+
+@dataclass(frozen=True)
+class RunSettings(Settings):
+    steps: int = setting(100_000, "environment steps to train for", 1)
+    seed: int = setting(0, "decides the weights, the exploration, the sampling and the episodes", 0)
+    envs: int = setting(1, "copies of the environment, which take their steps together", 1)
+    log_every: int = setting(1000, "steps between rows of metrics", 1)
+    eval_every: int = setting(10_000, "steps between evaluations; 0 evaluates only at the end", 0)
+    eval_episodes: int = setting(10, "episodes in an evaluation; 0 turns evaluation off", 0)
+    checkpoint_every: int = setting(100_000, "steps between checkpoints; 0 saves only on stopping", 0)
+    tensorboard: bool = setting(False, "also log the metrics for TensorBoard")
+    worker_timeout: float = setting(
+        120.0, "seconds that a worker may take to start, or for a step", "(0, inf)"
+    )

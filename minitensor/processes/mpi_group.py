@@ -1,0 +1,100 @@
+"""MPI ranks as a process group. Its tables lie in rank 0's memory, and are reached by one-sided messages."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from mpi4py.util.dtlib import from_numpy_dtype
+
+from minitensor.backends.dtypes import Array
+from minitensor.processes.group import Member, MemoryTable, ProcessGroup, Table
+from minitensor.processes.mpi import MpiRanks
+from minitensor.processes.stopping import deferred_signals
+
+
+class WindowTable:
+    """Everything is an accumulation, since MPI lets only those overlap."""
+
+    def __init__(self, window: MPI.Win, rows: int, width: int, dtype: Any) -> None:
+        self._window = window
+        self._rows = range(rows)
+        self._width = width
+        self._dtype = np.dtype(dtype)
+        self._element = from_numpy_dtype(self._dtype)
+
+    def _span(self, row: int, values: Array) -> tuple[int, int, MPI.Datatype]:
+        return row * self._width, values.size, self._element
+
+    def read(self, rows: slice) -> Array:
+        values = np.empty((len(self._rows[rows]), self._width), self._dtype)
+        self._window.Get_accumulate(
+            values[:0], values, 0, self._span(self._rows[rows].start, values), MPI.NO_OP
+        )
+        self._window.Flush(0)
+        return values
+
+    def _combine(self, row: int, values: Array, operation: MPI.Op) -> None:
+        values = np.ascontiguousarray(values, self._dtype)
+        self._window.Accumulate(values, 0, self._span(row, values), operation)
+        self._window.Flush(0)
+
+    def write(self, row: int, values: Array) -> None:
+        self._combine(row, values, MPI.REPLACE)
+
+    def add(self, row: int, values: Array) -> None:
+        self._combine(row, values, MPI.SUM)
+
+
+class MpiGroup(ProcessGroup):
+    """A rank that fails ends the job by itself, so there is nothing to check."""
+
+    def __init__(self, ranks: MpiRanks) -> None:
+        super().__init__(ranks.size, 0)
+        self.member = ranks.rank
+        self._ranks = ranks
+        self._windows: list[MPI.Win] = []
+
+    def table(self, rows: int, width: int, dtype: Any) -> Table:
+        ranks = self._ranks
+        unit = np.dtype(dtype).itemsize
+        allocate = MPI.Win.Allocate_shared if ranks.on_one_machine else MPI.Win.Allocate
+        window = allocate(0 if ranks.rank else rows * width * unit, unit, comm=ranks.world)
+        memory: Any = window.Shared_query(0)[0] if ranks.on_one_machine else window.tomemory()
+        if not ranks.rank:
+            np.frombuffer(memory, np.uint8)[...] = 0
+        ranks.barrier()
+        window.Lock_all(MPI.MODE_NOCHECK)
+        self._windows.append(window)
+        if ranks.on_one_machine:
+            return MemoryTable(np.frombuffer(memory, dtype, rows * width).reshape(rows, width))
+        return WindowTable(window, rows, width, dtype)
+
+    def start(self, member: Member) -> None:
+        """In the others it returns when the run is over."""
+        if not self._ranks.rank:
+            self._ranks.barrier()
+            return
+        # The leader acts on a signal, and its exit status says so.
+        with contextlib.ExitStack() as stack:
+            work = stack.enter_context(member(self._ranks.rank, lambda: None))
+            self.signals = stack.enter_context(deferred_signals("", acts=False))
+            self._ranks.barrier()
+            work()
+
+    def poke(self) -> None:
+        if not self._ranks.on_one_machine:
+            self._ranks.world.Iprobe()
+
+    def nap(self, seconds: float) -> None:
+        """The other machines would wait that long for their answers."""
+        self.poke()
+        super().nap(seconds if self._ranks.on_one_machine else 0)
+
+    def free_tables(self) -> None:
+        for window in self._windows:
+            window.Unlock_all()
+            window.Free()
+        self._windows.clear()

@@ -1,0 +1,131 @@
+"""Actor: the part of an agent that chooses actions. Collectors, workers and policies see nothing else."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeVar
+
+from minitensor.backends import selection
+from minitensor.backends.base import Backend
+from minitensor.backends.dtypes import Array
+from minitensor.capture import Captured
+from minitensor.config.live import LiveSettings
+from minitensor.functions import concat, where
+from minitensor.nn.layer import Layer
+from minitensor.random import drawing_from, new_stream, rand
+from minitensor.rl.weights import copied_to, tensors_of
+from minitensor.spaces.normalizer import NetworkInput
+from minitensor.spaces.schema import Schema
+from minitensor.tensor import Tensor
+
+Self = TypeVar("Self", bound="Actor")
+Choice = Tensor | tuple[Tensor, Mapping[str, Tensor]]  # actions, or actions and extras
+
+
+class Owner(Protocol):
+    """What an actor takes from its agent."""
+
+    backend: Backend
+    schema: Schema
+    normalizer: NetworkInput
+
+    @property
+    def settings(self) -> Any: ...
+
+
+class Actor(ABC):
+    """Subclass it and write `choose`. It is made as `MyActor(agent, network)`, in `Agent.make_actor`.
+
+    Worker processes get a copy of it, and then the tensors of its public attributes after each update.
+    So keep networks in attributes, and do not keep the agent.
+    """
+
+    def __init__(self, agent: Owner, network: Layer) -> None:
+        self.network = network
+        self.actions = agent.schema.actions
+        self.epsilon: float | None = None  # the chance of a uniformly random action, if it ever takes one
+        self._extras = agent.schema.extras
+        self._normalizer = agent.normalizer
+        # Weights travel as float32, so a copy of the actor would round anything wider.
+        self._settings = LiveSettings(agent.settings, "float32")
+        self._stream = new_stream(0)
+        self.place_on(agent.backend)
+
+    def place_on(self, backend: Backend) -> None:
+        self.backend = backend
+        self._recorded_act = Captured(self.act, backend)
+
+    @property
+    def settings(self) -> Any:
+        """The agent's settings."""
+        return self._settings.current()
+
+    @settings.setter
+    def settings(self, settings: Any) -> None:
+        self._settings.update(settings)
+
+    @abstractmethod
+    def choose(self, observation: Tensor, explore: bool) -> Choice:
+        """Actions (batch, action_size) for normalised observations. It is Tensor code, and is recorded.
+
+        Box actions lie in [−1, 1], and others are indices from 0, as floats. If the agent has `extras`,
+        it returns (actions, extras) when it explores. Without `explore` it draws no random numbers.
+        """
+
+    def act(self, observation: Tensor, explore: bool, epsilon: float | None = None) -> Tensor:
+        """From encoded observations to actions. If it explores, the extras follow in further columns."""
+        with drawing_from(self._stream):
+            choice = self.choose(self._normalizer(observation), explore)
+            action, extras = choice if isinstance(choice, tuple) else (choice, {})
+            self._check("actions", action, (len(observation), self.actions.width))
+            if not explore:
+                return action
+            if epsilon is not None:
+                is_random = rand(len(action), 1) < epsilon
+                action = where(is_random, self.actions.at_random(len(action)), action)
+        for name, width in self._extras.items():
+            self._check(f"the extra {name!r}", extras.get(name), (len(observation), width))
+        return concat([action, *(extras[name] for name in self._extras)], axis=1) if self._extras else action
+
+    def _check(self, what: str, value: object, shape: tuple[int, int]) -> None:
+        if not isinstance(value, Tensor) or value.shape != shape:
+            given = f"shape {value.shape}" if isinstance(value, Tensor) else repr(value)
+            raise ValueError(f"{type(self).__name__}.choose() must give {what} of shape {shape}, got {given}")
+
+    def __call__(self, observations: Array, explore: bool = True) -> Array:
+        """`act` on NumPy arrays, as a recording."""
+        return self._recorded_act(observations, explore, self.epsilon).numpy()  # type: ignore[arg-type]
+
+    # What a runner needs, to act in another process
+
+    def weights(self) -> list[Tensor]:
+        """All that learning changes in it."""
+        own = tensors_of(vars(self)).values()
+        return [*own, *self._normalizer.coefficients(), *self._settings.tensors.values()]
+
+    def copy_to(self: Self, backend: Backend) -> Self:
+        """The same actor, with tensors of its own."""
+        twin = copy.copy(self)
+        parts = {name: part for name, part in vars(self).items() if name not in ("backend", "_recorded_act")}
+        vars(twin).update(copied_to(backend, parts))
+        twin.place_on(backend)
+        return twin
+
+    @property
+    def stream(self) -> Tensor:
+        """The state of its random numbers."""
+        return self._stream
+
+    def reseed(self, seed: int) -> None:
+        with selection.using(self.backend):
+            self._stream[...] = new_stream(seed)
+
+    def get_state(self) -> dict[str, Any]:
+        """What decides its next actions, apart from the weights. It is plain data."""
+        return {"stream": self._stream.numpy(), "epsilon": self.epsilon}
+
+    def set_state(self, values: Mapping[str, Any]) -> None:
+        self._stream[...] = values["stream"]
+        self.epsilon = values["epsilon"]

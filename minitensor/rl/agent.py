@@ -1,0 +1,398 @@
+"""Agent: networks, optimisers and a rule for learning. It knows nothing of environments or processes."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import math
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from minitensor import state
+from minitensor.backends import selection
+from minitensor.backends.dtypes import Array
+from minitensor.config.live import LiveSettings, tunable_names
+from minitensor.config.settings import Settings, check_names, setting
+from minitensor.datasets.demonstrations import read_steps
+from minitensor.envs.steps import StepWriter
+from minitensor.functions import zeros
+from minitensor.nn.layer import Layer
+from minitensor.nn.sequential import MLP
+from minitensor.optim.adam import Adam
+from minitensor.optim.clipping import clip_grad_norm
+from minitensor.optim.optimizer import Optimizer
+from minitensor.parameter import Parameter
+from minitensor.policy.policy import Policy
+from minitensor.random import drawing_from, new_stream, randint
+from minitensor.rl.actor import Actor
+from minitensor.rl.batch import Batch, Losses
+from minitensor.rl.networks import Network, checked_network
+from minitensor.rl.shard import current_shard
+from minitensor.rl.weights import tensors_of
+from minitensor.spaces.actions import actions_of
+from minitensor.spaces.normalizer import NetworkInput
+from minitensor.spaces.observations import Observations
+from minitensor.spaces.schema import Schema, Steps
+from minitensor.tensor import Tensor
+
+_DECAY_STAIRS = 500  # setting a learning rate costs as much as a small update, so it falls in stairs
+_LAST_LR_SHARE = 0.02  # not 0, so that a run which is made longer still learns
+
+
+@dataclass(frozen=True)
+class AgentSettings(Settings):
+    gamma: float = setting(0.99, "discount for each step", "[0, 1)", tunable=True)
+    hidden: tuple[int, ...] = setting((128, 128), "widths of the hidden layers in each network", 1)
+    activation: str = setting("relu", "of the hidden layers", ("relu", "tanh"))
+    layer_norm: bool = setting(False, "put a LayerNorm in each hidden layer")
+    decay_steps: int = setting(0, "if not 0, learning rates fall to 2% of themselves over this many steps", 0)
+    normalize_inputs: bool = setting(True, "shift and scale each input by its running mean and deviation")
+    input_clip: float = setting(5.0, "normalised inputs are clipped to this many deviations", "(0, inf)")
+    min_std: float = setting(1e-4, "least standard deviation that an input is divided by", "(0, inf)")
+    relative_goal: bool = setting(True, "also give the networks the desired minus the achieved goal")
+
+
+class Task(NamedTuple):
+    """What a run tells an agent before it is built."""
+
+    spaces: tuple[Any, Any]  # of observations and actions
+    goal_functions: Callable[[], tuple[Any, Any]]  # gives compute_reward and compute_terminated, or Nones
+    seed: int
+    steps: int  # the most that the agent will observe
+    envs: int  # the copies whose steps take turns on their way to it
+
+
+class Agent(ABC):
+    """The base of every agent. To write one, subclass `OnPolicyAgent` or `OffPolicyAgent`.
+
+    The networks, optimisers and tensors that `build` puts in public attributes are saved with it.
+    """
+
+    settings_type: ClassVar[type[AgentSettings]] = AgentSettings
+    metric_names: ClassVar[tuple[str, ...]] = ()  # the keys of what `learn` returns
+    action_spaces: ClassVar[tuple[str, ...]] = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
+    info_keys: ClassVar[tuple[str, ...]] = ()  # numbers in the environment's `info`, to keep with each step
+    extras: ClassVar[Mapping[str, int]] = {}  # what the actor records with each step, and the widths
+    runner: ClassVar[str] = "sync"  # which `train` uses by default
+
+    # What `train` needs to know of a family of agents.
+    run_settings: ClassVar[tuple[type[Settings], ...]] = ()  # its settings that the constructor does not take
+    has_replay: ClassVar[bool] = False
+    replay_defaults: ClassVar[Mapping[str, Any]] = {}  # where they differ from `Replay`'s own
+    preset_tables: ClassVar[tuple[str, ...]] = ()
+    needs_steps: ClassVar[bool] = True  # false if it learns from a dataset alone
+    stores_raw_actions: ClassVar[bool] = False  # as the actor drew them, before they were clipped
+    counter_names: ClassVar[tuple[str, ...]] = ("steps", "updates")
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        actor: Network | None = None,
+        critic: Network | None = None,
+        seed: int | None = None,
+        **settings: Any,
+    ) -> None:
+        name = type(self).__name__
+        check_names(settings, self.settings_type)
+        self.backend = selection.current()
+        self.shard = current_shard()
+        self._settings = LiveSettings(self.settings_type(**settings))
+        self._stream = new_stream(seed)
+
+        observations = Observations.of(observation_space)
+        self.actions = actions_of(action_space)
+        if self.actions.space not in self.action_spaces:
+            raise TypeError(
+                f"{name} needs {' or '.join(self.action_spaces)} actions, and the action space is "
+                f"{action_space!r}. PPO takes it"
+            )
+        self.schema = Schema(observations, self.actions, self.extras, self.info_keys)
+        self.writer = StepWriter(self.schema)
+        clip = self.settings.input_clip if self.settings.normalize_inputs else float(np.finfo(np.float32).max)
+        self.normalizer = NetworkInput(observations, clip, self.settings.min_std, self.settings.relative_goal)
+        self.input_size = self.normalizer.width
+        self.action_size = self.actions.width
+
+        self.steps = 0
+        self.updates = 0
+        self.is_lagged = False  # a runner sets it if steps may come from older weights
+        self.dataset_digest = ""  # tells its demonstrations from others, if it has any
+        self.last_choice = np.zeros((0, 0), np.float32)  # the actor's output in the latest `act`
+        self._metrics = zeros(len(self.metric_names))
+        self._rates: list[tuple[Optimizer, str | float]] = []  # each optimiser's rate before any decay
+        self._lr_share = math.nan  # of those rates, as last set
+
+        networks = {role: net for role, net in (("actor", actor), ("critic", critic)) if net is not None}
+        self._check_roles(networks)
+        earlier_attributes = set(vars(self))
+        with self.own_context():
+            self._make_storage()
+            self.build(**networks)
+            self._actor = self.make_actor()
+            self._actor.reseed(randint(2**53).item())
+        self._built_attributes = vars(self).keys() - earlier_attributes
+        self.behavior = self._actor  # the actor that explores; it may be a copy on another backend
+
+    def _check_roles(self, networks: Mapping[str, Network]) -> None:
+        for role in networks:
+            try:
+                inspect.signature(self.build).bind(**{role: None})
+            except TypeError:
+                raise TypeError(f"{type(self).__name__} has no {role} that you can replace") from None
+
+    @classmethod
+    def for_run(cls, task: Task, values: Mapping[str, Any], *args: Any, **networks: Any) -> Agent:
+        """The agent of a run whose settings are `values`."""
+        own = {name: values[name] for name in cls.settings_type.names() if name in values}
+        observation_space, action_space = task.spaces
+        return cls(observation_space, action_space, *args, seed=task.seed, **networks, **own)
+
+    # What an algorithm defines
+
+    @abstractmethod
+    def build(self) -> None:
+        """Make the networks and optimisers. It may take the user's `actor` and `critic` as arguments."""
+
+    @abstractmethod
+    def make_actor(self) -> Actor:
+        """The `Actor` that chooses this agent's actions."""
+
+    @abstractmethod
+    def learn(self, batch: Batch) -> Losses:
+        """One gradient step. It is Tensor code, and is recorded. Returns scalars, by `metric_names`."""
+
+    # What it can use for that
+
+    def mlp(self, inputs: int, outputs: int) -> MLP:
+        """A network with the layers that the settings `hidden`, `activation` and `layer_norm` describe."""
+        sizes = [inputs, *self.settings.hidden, outputs]
+        return MLP(sizes, self.settings.activation, layer_norm=self.settings.layer_norm)
+
+    def network(self, role: str, given: Network | None, inputs: int, outputs: int) -> Layer:
+        """The user's network for `role`, built if need be and checked; or an `mlp` if they gave none."""
+        return checked_network(role, self.mlp if given is None else given, inputs, outputs)
+
+    def adam(self, parameters: Sequence[Parameter], lr: str | float, **options: Any) -> Adam:
+        """An optimiser that follows `decay_steps`. If `lr` names a setting, it also follows `retune`."""
+        optimizer = Adam(parameters, self._rate(lr), **options)
+        self._rates.append((optimizer, lr))
+        return optimizer
+
+    def step(self, *optimizers: Optimizer, max_norm: float | None = None) -> None:
+        """Step along the gradients, each optimiser's shortened to `max_norm`.
+
+        Under MPI the gradients are first averaged over the ranks, all in one message.
+        """
+        self.shard.average([one.grad for optimizer in optimizers for one in optimizer.parameters()])
+        for optimizer in optimizers:
+            if max_norm is not None:
+                clip_grad_norm(optimizer.parameters(), max_norm)
+            optimizer.step()
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean of a batch's values. Under MPI, it is over every rank's batch."""
+        return self.shard.mean(values.mean())
+
+    @contextmanager
+    def own_context(self) -> Iterator[None]:
+        """In the block, tensors are made on the agent's backend, and random ones from its own stream."""
+        with selection.using(self.backend), drawing_from(self._stream):
+            yield
+
+    # Settings
+
+    @property
+    def settings(self) -> Any:
+        """A frozen dataclass. In recorded code its tunable values are scalar tensors."""
+        return self._settings.current()
+
+    @settings.setter
+    def settings(self, settings: Any) -> None:
+        earlier = self.settings
+        self._settings.update(settings)
+        self._actor.settings = settings
+        share = 1 if math.isnan(self._lr_share) else self._lr_share
+        for optimizer, lr in self._rates:
+            if isinstance(lr, str) and getattr(settings, lr) != getattr(earlier, lr):
+                optimizer.lr = getattr(settings, lr) * share
+
+    def retune(self, **changes: float) -> None:
+        """Change tunable settings, such as `gamma` or a learning rate, from the next update on."""
+        check_names(changes, self.settings_type)
+        tunable = tunable_names(self.settings)
+        for name in changes.keys() - tunable:
+            raise ValueError(
+                f"{name} is fixed once the agent is built. These can change: {', '.join(tunable)}"
+            )
+        self.settings = dataclasses.replace(self.settings, **changes)
+
+    def _rate(self, lr: str | float) -> float:
+        rate: float = getattr(self.settings, lr) if isinstance(lr, str) else lr
+        return rate
+
+    def _decay_learning_rates(self, progress: int) -> None:
+        decay_steps = self.settings.decay_steps
+        if not decay_steps:
+            return
+        stair = _DECAY_STAIRS * progress // decay_steps
+        share = max(1 - stair / _DECAY_STAIRS, _LAST_LR_SHARE)
+        if share != self._lr_share:
+            self._lr_share = share
+            for optimizer, lr in self._rates:
+                optimizer.lr = self._rate(lr) * share
+
+    # Acting and observing
+
+    def act(self, observation: Any, explore: bool = True) -> Any:
+        """An action for the environment's own observation, or a batch of actions for a batch of them."""
+        encoded = self.schema.observations.encode(observation)
+        self.behavior.epsilon = self.epsilon()
+        self.last_choice = self.behavior(encoded.reshape(-1, encoded.shape[-1]), bool(explore))
+        actions = self.last_choice[:, : self.action_size]
+        return self.actions.decode(actions.reshape(*encoded.shape[:-1], self.action_size))
+
+    def epsilon(self) -> float | None:
+        """The chance of a uniformly random action now, or None if the agent never takes one."""
+        return None
+
+    def policy(self) -> Policy:
+        """A copy of the deterministic policy as it is now, to call or to `save`."""
+        with selection.using(self.backend):
+            return Policy.traced(self.schema.observations, self.actions, lambda x: self._actor.act(x, False))
+
+    def observe(
+        self,
+        observation: Any,
+        action: Any,
+        reward: float,
+        next_observation: Any,
+        terminated: bool,
+        truncated: bool = False,
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Store one step. The last step of an episode must be terminated or truncated."""
+        step = self.writer(observation, action, reward, next_observation, terminated, truncated, info)
+        self.recall_choice(step.together(self.schema.actor_fields))
+        self.store(step)
+        self.steps += 1
+
+    def recall_choice(self, rows: Array) -> None:
+        """Where rows hold the actions that `act` last returned, fill in what the actor gave with them."""
+        if rows.shape != self.last_choice.shape or not (self.extras or self.stores_raw_actions):
+            return
+        size = self.action_size
+        first = 0 if self.stores_raw_actions else size
+        for row, choice in zip(rows, self.last_choice, strict=True):
+            taken = self.actions.encode(self.actions.decode(choice[:size]))
+            if np.array_equal(row[:size], taken.astype(np.float32)):
+                row[first:] = choice[first:]
+
+    def learn_from(self, dataset: state.PathLike) -> None:
+        """Use a Minari dataset's episodes, by its folder or id, in every update from now on."""
+        steps = read_steps(dataset, Schema(self.schema.observations, self.actions))
+        with self.own_context():
+            self._keep_demonstrations(steps)
+            if self.settings.normalize_inputs and not self.updates:
+                self.normalizer.update(Tensor(steps["observation"]))
+        checksum = zlib.crc32(steps.tables["float32"].tobytes())
+        self.dataset_digest = f"{len(steps):,} steps, checksum {checksum:08x}"
+
+    def _keep_demonstrations(self, steps: Steps) -> None:
+        raise TypeError(f"{type(self).__name__} cannot use demonstrations. BC, DDPG, TD3 and D4PG can")
+
+    # What a family of agents defines, for runners
+
+    update_every: int = 1  # steps between calls of `catch_up`
+    warm_up_steps: int = 0  # before the first
+    first_update_settings: str = "steps"  # the settings that decide those two, for a message
+    collects_ahead: bool = False  # whether the next steps may be collected while it learns
+    needs_infos: bool = False  # whether `store` reads the steps' whole infos
+
+    def _make_storage(self) -> None:  # noqa: B027
+        """Allocate whatever holds the steps."""
+
+    @abstractmethod
+    def store(self, steps: Steps) -> None:
+        """Keep encoded steps to learn from."""
+
+    @abstractmethod
+    def update(self) -> dict[str, float]:
+        """Learn from the stored steps, and return the losses."""
+
+    @abstractmethod
+    def catch_up(self, previous_step: int, step: int) -> dict[str, float]:
+        """Do the updates that have come due between two steps of a run. Returns the last losses, if any."""
+
+    def describe(self) -> str:
+        return type(self).__name__
+
+    # Metrics
+
+    def _record_losses(self, losses: Losses) -> None:
+        if not isinstance(losses, Mapping):
+            raise TypeError(f"{type(self).__name__}.learn() must return a dict of losses, got {losses!r}")
+        for name, value in losses.items():
+            if name not in self.metric_names:
+                raise ValueError(f"learn() returned {name!r}: add it to {type(self).__name__}.metric_names")
+            if isinstance(value, Tensor) and value.size != 1:
+                raise ValueError(f"learn() must return one number as {name!r}, got shape {value.shape}")
+            self._metrics[self.metric_names.index(name)] = value
+
+    def _named_losses(self, values: Sequence[float]) -> dict[str, float]:
+        losses = dict(zip(self.metric_names, values, strict=False))
+        for name, value in losses.items():
+            if not math.isfinite(value):
+                raise FloatingPointError(
+                    f"{name} is {value} after {self.updates:,} updates: learning diverged"
+                )
+        return losses
+
+    # Saving
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors of `state_dict`."""
+        streams = {"random": self._stream, "acting_random": self.behavior.stream}
+        parts = {
+            name: part
+            for name, part in vars(self).items()
+            if name in self._built_attributes or isinstance(part, Layer | Optimizer | Parameter)
+        }
+        return streams | tensors_of(parts) | state.prefixed("input", self.normalizer.tensors())
+
+    def state_dict(self) -> state.StateDict:
+        """The networks, optimisers, normalisers, counters and random streams; not the stored steps."""
+        counters = {name: np.array(getattr(self, name)) for name in self.counter_names}
+        return state.snapshot(self.tensors()) | counters
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Take the state that `state_dict` gave. If any entry does not fit, nothing changes."""
+        with self.own_context():
+            counters = {name: zeros((), "int64") for name in self.counter_names}
+        state.restore(self.tensors() | counters, state_dict)
+        for name, counter in counters.items():
+            setattr(self, name, counter.item())
+        self._lr_share = math.nan
+
+    def checkpoint(self) -> state.StateDict:
+        """The state dict under "agent", and all else that decides the next update."""
+        return state.prefixed("agent", self.state_dict())
+
+    def restore(self, arrays: state.StateDict) -> None:
+        """Go on from a `checkpoint`."""
+        self.load_state_dict(state.under("agent", arrays))
+
+    def reusable_steps(self, arrays: state.StateDict) -> Steps | None:
+        """The steps in a checkpoint that are worth keeping when a run goes on with other processes."""
+        return None
+
+    def inherit(self, steps: Steps) -> None:
+        """Store such steps. The normalisers have seen them already."""
+        self.store(steps)

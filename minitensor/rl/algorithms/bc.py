@@ -1,0 +1,98 @@
+"""Behaviour cloning (Pomerleau, 1988): do what the demonstrations did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from minitensor.capture import Captured
+from minitensor.checks import whole_number
+from minitensor.config.settings import defaults, setting
+from minitensor.functions import full
+from minitensor.nn.distributions import Categorical
+from minitensor.nn.losses import MSELoss
+from minitensor.random import randint
+from minitensor.rl.actor import Actor
+from minitensor.rl.agent import Agent, AgentSettings
+from minitensor.rl.batch import Batch, Losses
+from minitensor.rl.networks import Network
+from minitensor.spaces.actions import ChoiceActions
+from minitensor.spaces.schema import Steps
+from minitensor.tensor import Tensor
+
+
+@dataclass(frozen=True)
+@defaults(min_std=0.01)
+class BCSettings(AgentSettings):
+    batch_size: int = setting(128, "steps in one update", 1)
+    actor_lr: float = setting(1e-3, "Adam's learning rate for the actor", "[0, inf)", tunable=True)
+
+
+class ClonedActor(Actor):
+    """The network's action, or its highest-scoring choice. It never explores."""
+
+    def choose(self, observation: Tensor, explore: bool) -> Tensor:
+        return self.actions.best(self.network.predict(observation))
+
+
+class BC(Agent):
+    """Supervised learning, from `learn_from`'s dataset alone. The actor gives Box actions, or scores."""
+
+    settings_type = BCSettings
+    metric_names = ("actor_loss",)
+    preset_tables = ("bc",)
+    needs_steps = False
+
+    def build(self, actor: Network | None = None) -> None:
+        self.actor = self.network("actor", actor, self.input_size, self.actions.outputs)
+        self.actor_optimizer = self.adam(self.actor.parameters(), "actor_lr")
+        self._batch_size = self.shard.part("batch_size", self.settings.batch_size)
+        self._recorded_learn: Captured[Any, None] | None = None
+
+    def make_actor(self) -> Actor:
+        return ClonedActor(self, self.actor)
+
+    def learn(self, batch: Batch) -> Losses:
+        loss = self.actor_gradient(batch)
+        self.step(self.actor_optimizer)
+        return {"actor_loss": loss}
+
+    def actor_gradient(self, batch: Batch) -> Tensor:
+        """Backpropagate the mean of −log π(a | s), or for Box actions of (μ(s) − a)². Returns that loss."""
+        output = self.actor(batch.observation)
+        if isinstance(self.actions, ChoiceActions):
+            policy = Categorical(self.actions.scores(output))
+            d_log_prob = full((len(output), 1), -1 / len(output), output.dtype)
+            self.actor.compute_gradient(policy.gradient(batch.action, d_log_prob))
+            return -policy.log_prob(batch.action).mean()
+        mse = MSELoss()
+        loss = mse(output, batch.action)
+        self.actor.compute_gradient(mse.compute_gradient())
+        return loss
+
+    def _keep_demonstrations(self, steps: Steps) -> None:
+        self._demonstrations = Steps(steps.schema, {name: Tensor(t) for name, t in steps.tables.items()})
+        self._recorded_learn = Captured(self._learn_from_random_batch, self.backend)
+
+    def _learn_from_random_batch(self) -> None:
+        with self.own_context():
+            steps = self._demonstrations.select(randint(len(self._demonstrations), size=self._batch_size))
+            batch = Batch(observation=self.normalizer(steps["observation"]), action=steps["action"])
+            self._record_losses(self.learn(batch))
+
+    def store(self, steps: Steps) -> None:
+        """It does not learn from what it does."""
+
+    def catch_up(self, previous_step: int, step: int) -> dict[str, float]:
+        """No environment takes a step, so a run's steps count updates."""
+        return self.update(step - previous_step)
+
+    def update(self, count: int = 1) -> dict[str, float]:
+        """Learn from `count` batches, and return the last one's loss."""
+        if self._recorded_learn is None:
+            raise RuntimeError("BC has nothing to clone: call learn_from(dataset) first")
+        count = whole_number("count", count)
+        self._decay_learning_rates(self.updates)
+        self._recorded_learn.repeat(count)
+        self.updates += count
+        return self._named_losses(self._metrics.tolist())

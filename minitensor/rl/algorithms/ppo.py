@@ -1,0 +1,39 @@
+"""Proximal policy optimisation, with the clipped objective (Schulman et al., 2017)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from minitensor.config.settings import setting
+from minitensor.functions import exp, minimum, where
+from minitensor.rl.algorithms.policy_gradient import MinibatchSettings, PolicyGradient
+from minitensor.rl.batch import Batch
+from minitensor.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class PPOSettings(MinibatchSettings):
+    actor_lr: float = setting(5e-4, "Adam's learning rate for the actor", "[0, inf)", tunable=True)
+    clip_range: float = setting(
+        0.2, "a change of probability beyond this share gains nothing", "(0, inf)", tunable=True
+    )
+
+
+class PPO(PolicyGradient):
+    """Many small steps on one rollout, with no reward for straying far from the policy that collected it."""
+
+    settings_type = PPOSettings
+    preset_tables = ("on_policy", "ppo")
+    adam_options: ClassVar[dict[str, Any]] = {"eps": 1e-5}
+
+    def learn_rollout(self) -> None:
+        self.in_minibatches(self.learn, self.settings.epochs, self.settings.batch_size)
+
+    def objective(self, log_prob: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """min(ρ A, clip(ρ) A), where ρ = π(a | s) / π_old(a | s). Its derivative by log π is ρ A, or 0."""
+        epsilon = self.settings.clip_range
+        ratio = exp(log_prob - batch.log_prob)
+        unclipped = ratio * batch.advantage
+        clipped = ratio.clip(1 - epsilon, 1 + epsilon) * batch.advantage
+        return minimum(unclipped, clipped), where(unclipped <= clipped, unclipped, 0)

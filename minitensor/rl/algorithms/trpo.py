@@ -1,0 +1,136 @@
+"""Trust region policy optimisation (Schulman et al., 2015)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from minitensor.config.settings import setting
+from minitensor.functions import concat, empty, exp, sqrt, stack, zeros, zeros_like
+from minitensor.nn.tangents import tangent
+from minitensor.rl.algorithms.policy_gradient import MinibatchSettings, PolicyGradient, distribution
+from minitensor.rl.batch import Batch, Losses
+from minitensor.rl.weights import views_into
+from minitensor.tensor import Tensor
+
+_BACKTRACKS = 10  # the most steps that the line search tries
+_SHRINK = 0.8  # from each of them to the next
+_TINY = 1e-20  # so that a zero gradient gives a zero step
+
+
+@dataclass(frozen=True)
+class TRPOSettings(MinibatchSettings):
+    max_kl: float = setting(0.01, "the most that one update may change the policy", "(0, inf)", tunable=True)
+    cg_steps: int = setting(10, "steps of conjugate gradients towards the natural gradient", 1)
+    damping: float = setting(0.1, "added to the Fisher matrix's diagonal", "[0, inf)", tunable=True)
+
+
+def _flat(tensors: Iterable[Tensor]) -> Tensor:
+    return concat([tensor.reshape(-1) for tensor in tensors])
+
+
+def conjugate_gradients(product: Callable[[Tensor], Tensor], b: Tensor, steps: int) -> Tensor:
+    """Nearly solves A x = b, where `product` multiplies by a positive definite A."""
+    x = zeros_like(b)
+    residual = b
+    direction = b
+    squared_norm = (b * b).sum()
+    for _ in range(steps):
+        image = product(direction)
+        alpha = squared_norm / ((direction * image).sum() + _TINY)
+        x = x + alpha * direction
+        residual = residual - alpha * image
+        earlier_norm = squared_norm
+        squared_norm = (residual * residual).sum()
+        direction = residual + squared_norm / (earlier_norm + _TINY) * direction
+    return x
+
+
+class TRPO(PolicyGradient):
+    """One step along the natural gradient, as long as `max_kl` allows. Then the critic fits its targets."""
+
+    settings_type = TRPOSettings
+    metric_names = (*PolicyGradient.metric_names, "kl")
+    preset_tables = ("on_policy", "trpo")
+
+    def build_actor_optimizer(self) -> None:
+        """The line search stands in for one. These tensors pass from each of its recordings to the next."""
+        observation = zeros((1, self.input_size))
+        self._old_weights = _flat(self.actor.parameters())
+        self._old_output = empty((len(self.rollout), self.actor(observation).shape[1]))
+        self._old_loss = zeros(())
+        self._change = zeros_like(self._old_weights)
+        self._is_accepted = zeros((), "bool")
+        # A network with no tangent is refused now, and not after a rollout.
+        tangent(self.actor, observation, self._by_parameter(self._change))
+
+    def learn_rollout(self) -> None:
+        self.on_rollout(self.learn)
+        for _ in range(_BACKTRACKS):
+            self.on_rollout(self._try_change)
+            if self._is_accepted:
+                break
+        else:
+            self.on_rollout(self._undo_change)
+        self.in_minibatches(self.learn_critic, self.settings.epochs, self.settings.batch_size)
+
+    def objective(self, log_prob: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """ρ A, where ρ = π(a | s) / π_old(a | s). It is its own derivative by log π."""
+        surrogate = exp(log_prob - batch.log_prob) * batch.advantage
+        return surrogate, surrogate
+
+    def learn(self, batch: Batch) -> Losses:
+        """Propose the change s = −F⁻¹ g, scaled so that the KL's quadratic model, ½ sᵀ F s, is max_kl."""
+        losses = self.actor_gradient(batch)
+        gradient = self._take_gradient()
+        output = self.actor(batch.observation)
+        policy = distribution(self.actions, output)
+
+        def fisher(vector: Tensor) -> Tensor:
+            return self.fisher_product(batch.observation, policy, vector)
+
+        direction = conjugate_gradients(fisher, -gradient, self.settings.cg_steps)
+        curvature = (direction * fisher(direction)).sum()
+        self._change[...] = direction * sqrt(2 * self.settings.max_kl / (abs(curvature) + _TINY))
+        self._old_weights[...] = _flat(self.actor.parameters())
+        self._old_output[...] = output
+        self._old_loss[...] = losses["actor_loss"]
+        return losses
+
+    def fisher_product(self, observation: Tensor, policy: Any, vector: Tensor) -> Tensor:
+        """F v = Jᵀ M J v, for the actor's latest forward pass. J is its Jacobian, and M the KL's Hessian."""
+        output_change = tangent(self.actor, zeros_like(observation), self._by_parameter(vector))
+        self.actor.compute_gradient(policy.fisher_product(output_change) / len(observation))
+        damped: Tensor = self._take_gradient() + self.settings.damping * vector
+        return damped
+
+    def _try_change(self, batch: Batch) -> Losses:
+        """It is accepted if the loss falls and the true KL is within bounds. The next try is shorter."""
+        self._set_weights(self._old_weights + self._change)
+        policy = distribution(self.actions, self.actor.predict(batch.observation))
+        objective, _ = self.objective(policy.log_prob(batch.action), batch)
+        loss = -objective.mean() - self.settings.entropy_bonus * policy.entropy().mean()
+        kl = policy.divergence_from(distribution(self.actions, self._old_output)).mean()
+        rise, kl = self.shard.mean(stack([loss - self._old_loss, kl]))
+        self._is_accepted[...] = (rise < 0) & (kl <= self.settings.max_kl)
+        self._change *= _SHRINK
+        return {"kl": kl}
+
+    def _undo_change(self, batch: Batch) -> Losses:
+        self._set_weights(self._old_weights)
+        return {"kl": zeros(())}
+
+    def _take_gradient(self) -> Tensor:
+        gradient = _flat(parameter.grad for parameter in self.actor.parameters())
+        self.actor.zero_grad()
+        return self.shard.mean(gradient)
+
+    def _by_parameter(self, flat: Tensor) -> dict[int, Tensor]:
+        parameters = self.actor.parameters()
+        return dict(zip(map(id, parameters), views_into(flat, parameters), strict=True))
+
+    def _set_weights(self, flat: Tensor) -> None:
+        parameters = self.actor.parameters()
+        for parameter, values in zip(parameters, views_into(flat, parameters), strict=True):
+            parameter[...] = values

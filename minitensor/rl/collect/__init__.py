@@ -1,0 +1,1 @@
+"""Collectors: they step environments with an actor, and hand the steps out in a fixed order."""

@@ -1,0 +1,141 @@
+"""Collecting from a `TensorEnv`: acting, stepping, resetting and storing are one recording."""
+
+from __future__ import annotations
+
+import math
+import time
+
+import numpy as np
+
+from minitensor import state
+from minitensor.backends import selection
+from minitensor.capture import Captured
+from minitensor.envs import make
+from minitensor.envs.changes import EnvChange
+from minitensor.envs.outcome import Tally
+from minitensor.functions import empty, maximum, ones, zeros
+from minitensor.rl.actor import Actor
+from minitensor.rl.collect.collector import Collector
+from minitensor.spaces.schema import UNKNOWN, Schema, Steps
+from minitensor.tasks import TensorCopies
+from minitensor.tensor import Tensor
+
+
+class RecordedCollector(Collector):
+    """No step comes to the host. Evaluation uses the same rules, but never disturbs the copies."""
+
+    shares_env = True
+
+    def __init__(
+        self, actor: Actor, schema: Schema, env: make.AnyEnv, envs: int, seed: int, most_turns: int
+    ) -> None:
+        super().__init__(schema)
+        found = make.tensor_env(env)
+        assert found is not None
+        rules, time_limit = found
+        self._actor = actor
+        self._env = env
+        with selection.using(actor.backend):
+            self._copies = TensorCopies(rules, envs, seed, limit=time_limit)
+            self._reports_success = rules.success(self._copies.state) is not None
+            self._round = schema.allocate(most_turns, envs, make=empty)
+            self._turn = zeros((), "int64")
+            self._zero_if_finite = zeros(())
+            # For each copy: whether its next step begins an episode, and its return so far.
+            self._begins = ones(envs)
+            self._returns = zeros(envs)
+            self._tallies = zeros((3, envs), "float64")  # recent episodes, their returns and successes
+            self._earlier_episodes = zeros((), "int64")
+        self._steps = self._round.reshape(-1)
+        self._made = 0  # steps of the round
+        self._handed_out = 0
+        self._recorded_turn = Captured(self._take_turn, actor.backend)
+
+    def _take_turn(self, epsilon: float | None) -> None:
+        schema = self.schema
+        count = self._copies.count
+        observation = schema.observations.encode_tensor(self._copies.observe(), count)
+        steps = schema.allocate(count, make=empty)
+        steps["observation"] = observation
+        chosen = self._actor.act(observation, True, epsilon)
+        steps.together(schema.actor_fields)[...] = chosen
+
+        outcome = self._copies.step(schema.actions.decode_tensor(chosen[:, : schema.actions.width]))
+        steps["next_observation"] = schema.observations.encode_tensor(outcome.observation, count)
+        steps["reward"] = outcome.reward
+        steps["terminated"] = outcome.terminated
+        steps["truncated"] = outcome.truncated
+        steps["success"] = UNKNOWN if outcome.success is None else outcome.success
+        steps["begins"] = self._begins
+        steps["copy"] = np.arange(count, dtype=np.float32)
+        if "exact_goals" in schema.fields:
+            steps["exact_goals"] = steps["next_observation"][:, schema.observations.desired.start :]
+        self._round.assign(self._turn, steps)
+        self._turn += 1
+        self._zero_if_finite += steps.tables["float32"].sum() * 0
+
+        self._begins[...] = maximum(steps["terminated"], steps["truncated"])
+        self._returns += outcome.reward
+        finished_returns = self._returns * self._begins
+        self._returns -= finished_returns
+        self._tallies[0] += self._begins
+        self._tallies[1] += finished_returns
+        if outcome.success is not None:
+            self._tallies[2] += self._begins * outcome.success
+
+    def take(self, most: int) -> Steps:
+        if self._handed_out == self._made:
+            began = time.perf_counter()
+            turns = min(math.ceil(most / self._copies.count), len(self._round))
+            self._turn[...] = 0
+            self._recorded_turn.repeat(turns, self._actor.epsilon)
+            self._made = turns * self._copies.count
+            self._handed_out = 0
+            if self._zero_if_finite.item() != 0:
+                self._name_the_fault()
+            self.seconds["simulation"] += time.perf_counter() - began  # inference is part of it
+        first = self._handed_out
+        self._handed_out = min(first + most, self._made)
+        return self._steps.select(slice(first, self._handed_out))
+
+    def _name_the_fault(self) -> None:
+        steps = self._steps.select(slice(self._made)).numpy()
+        step = steps.select(np.isfinite(steps.tables["float32"]).all(axis=1).argmin())
+        is_finite = {name: np.isfinite(step[name]).all() for name in self.schema.fields}
+        if is_finite["observation"] and not all(is_finite[name] for name in self.schema.actor_fields):
+            raise FloatingPointError("the policy gave a NaN action: its weights have diverged")
+        what = "a reward" if is_finite["observation"] and is_finite["next_observation"] else "an observation"
+        raise ValueError(
+            f"the environment gave {what} that holds a NaN or an infinity, or is outside its space"
+        )
+
+    def episodes(self) -> int:
+        return int(self._earlier_episodes.item() + self._tallies[0].numpy().sum())
+
+    def recent(self) -> Tally:
+        episodes, returns, successes = self._tallies.numpy().sum(axis=1).tolist()
+        self._earlier_episodes += int(episodes)
+        self._tallies[...] = 0
+        return Tally(episodes, returns, successes, episodes if self._reports_success else 0)
+
+    def change_envs(self, change: EnvChange) -> None:
+        change.apply([self._env])
+        self._recorded_turn = Captured(self._take_turn, self._actor.backend)  # the old one froze the rules
+
+    def _tensors(self) -> dict[str, Tensor]:
+        own = {
+            "begins": self._begins,
+            "returns": self._returns,
+            "tallies": self._tallies,
+            "episodes": self._earlier_episodes,
+        }
+        own |= state.prefixed("current", self._steps.select(slice(self._handed_out, self._made)).tables)
+        return own | state.prefixed("copies", self._copies.tensors())
+
+    def checkpoint(self) -> state.StateDict:
+        return state.snapshot(self._tensors())
+
+    def restore(self, arrays: state.StateDict) -> None:
+        self._made = len(arrays["current.float32"])
+        self._handed_out = 0
+        state.restore(self._tensors(), arrays)

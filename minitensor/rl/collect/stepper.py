@@ -1,0 +1,194 @@
+"""Stepping copies of an environment through numbered episodes, and bringing them back to where they were."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from minitensor.backends.dtypes import Array
+from minitensor.envs.copies import Copies
+from minitensor.envs.episodes import MOST_LOSSES, EpisodesLostError, training_seed
+from minitensor.envs.steps import env_values
+from minitensor.spaces.schema import Schema, Steps
+
+LONGEST_REPLAYED_EPISODE = 100_000  # its actions are kept, to bring a resumed environment back to its place
+_NO_STEP = -1  # in the field `copy`, where a copy spent its turn on beginning an episode
+
+Choose = Callable[[Array], Array]  # from encoded observations to rows of `schema.actor_fields`
+
+
+@dataclass
+class Position:
+    """How far one copy has come. With the episode's seed, this stands in for the simulator's state."""
+
+    episodes: int = 0  # that it has finished
+    # The rest describe the episode in progress.
+    length: int = 0
+    total_reward: float = 0.0
+    actions: list[list[float]] = field(default_factory=list)  # encoded
+    observation: list[float] = field(default_factory=list)  # the latest one, encoded
+
+    def clear_episode(self) -> None:
+        self.length = 0
+        self.total_reward = 0.0
+        self.actions = []
+        self.observation = []
+
+
+class Stepper:
+    """Steps `share`, some of a run's `envs` copies. Copy c plays episodes c, c + envs, and so on.
+
+    `choose` always gets a row for every copy, so each one's noise is the same however they are shared out.
+    `heartbeat` is called at every turn, which is one step of each copy.
+    """
+
+    def __init__(
+        self,
+        copies: Copies,
+        choose: Choose,
+        schema: Schema,
+        *,
+        envs: int,
+        share: range,
+        seed: int,
+        keeps_infos: bool = False,
+        heartbeat: Callable[[], object] | None = None,
+    ) -> None:
+        self.copies = copies
+        self._choose = choose
+        self._schema = schema
+        self._share = share
+        self._seed = seed
+        self._keeps_infos = keeps_infos
+        self._heartbeat = heartbeat
+        self._all_observations = np.zeros((envs, schema.observations.width), np.float32)
+        self._observations = self._all_observations[share.start : share.stop]
+        self._failure: Exception | None = None
+        self.seconds = {"simulation": 0.0, "inference": 0.0}  # of the latest `collect`
+
+    def go_to(self, positions: Sequence[Position]) -> None:
+        """Take up the episodes in progress, by playing them again. Where that fails, a new one begins."""
+        own = [positions[copy] for copy in self._share]
+        self._episodes = [position.episodes for position in own]
+        self._needs_reset = set(range(len(own)))
+        if self.copies.seeds_each_episode:
+            try:
+                self._play_again(own)
+            except EpisodesLostError:
+                self._needs_reset = set(range(len(own)))
+        self._begins = [at in self._needs_reset for at in range(len(own))]
+
+    def _play_again(self, positions: Sequence[Position]) -> None:
+        """The copies can only step together, so shorter episodes start later, and all arrive at once."""
+        scripts = {at: p.actions for at, p in enumerate(positions) if 0 < p.length == len(p.actions)}
+        longest: list[Any] = max(scripts.values(), key=len, default=[])
+        for left in range(len(longest), 0, -1):
+            self._needs_reset |= {at for at, script in scripts.items() if len(script) == left}
+            self._begin_turn()
+            begun = {at: script for at, script in scripts.items() if len(script) >= left}
+            actions = np.array([begun.get(at, longest)[-left] for at in range(len(positions))], np.float32)
+            steps = self.copies.step(self._schema.actions.decode_each(actions))
+            self._needs_reset = {at for at, s in enumerate(steps) if s and (s.terminated or s.truncated)}
+            for at in self._needs_reset & begun.keys():  # it ended too soon, so it is not the same episode
+                del scripts[at]
+        for at in scripts:
+            self._observations[at] = self._schema.observations.encode_one(self.copies.observations[at])
+        arrived = {at for at in scripts if self._observations[at].tolist() == positions[at].observation}
+        self._needs_reset = set(range(len(positions))) - arrived
+
+    def collect(self, turns: int, patience: float = math.inf) -> Steps:
+        """That many steps of each copy, turn after turn.
+
+        With a finite `patience`, it stops after that many seconds, or before a turn that raises. The next
+        call then raises that error.
+        """
+        if self._failure:
+            raise self._failure
+        began = time.perf_counter()
+        self.seconds["inference"] = 0.0
+        steps = self._schema.allocate(turns, len(self._share))
+        views = [steps["observation"], steps["next_observation"]]
+        views += [steps.together(self._schema.actor_fields), steps.together(self._schema.env_fields)]
+        if "exact_goals" in self._schema.fields:
+            views.append(steps["exact_goals"])
+
+        infos: list[Mapping[str, Any]] = []
+        done = 0
+        try:
+            while done < turns and not (done and time.perf_counter() > began + patience):
+                infos += self._turn_with_retries([view[done] for view in views])
+                done += 1
+        except Exception as failure:
+            if not done or patience == math.inf:
+                raise
+            self._failure = failure
+
+        steps = steps.reshape(-1) if done == turns else steps.select(slice(done)).reshape(-1)
+        if len(infos) < len(steps):
+            steps = steps.select(np.flatnonzero(steps["copy"] != _NO_STEP))
+        steps.infos = infos if self._keeps_infos else None
+        self.seconds["simulation"] = time.perf_counter() - began - self.seconds["inference"]
+        return steps
+
+    def _turn_with_retries(self, rows: list[Array]) -> list[Mapping[str, Any]]:
+        for _ in range(MOST_LOSSES):
+            try:
+                return self._turn(*rows)
+            except EpisodesLostError:  # the steps so far are kept, and each copy begins its episode anew
+                self._needs_reset = set(range(len(self._share)))
+                self._begins = [True] * len(self._share)
+        return self._turn(*rows)
+
+    def _begin_turn(self) -> None:
+        if self._heartbeat:
+            self._heartbeat()
+        if not self._needs_reset:
+            return
+        ended = sorted(self._needs_reset)
+        numbers = {at: self._episodes[at] * len(self._all_observations) + self._share[at] for at in ended}
+        self.copies.reset({at: training_seed(self._seed, number) for at, number in numbers.items()})
+        starts = [self.copies.observations[at] for at in ended]
+        self._observations[ended] = self._schema.observations.encode_each(starts)
+        self._needs_reset = set()
+
+    def _turn(
+        self, before: Array, after: Array, chosen: Array, outcomes: Array, exact_goals: Array | None = None
+    ) -> list[Mapping[str, Any]]:
+        """One step of every copy, written into arrays with a row for each. Returns the steps' infos."""
+        self._begin_turn()
+        schema = self._schema
+        began = time.perf_counter()
+        chosen[...] = self._choose(self._all_observations)[self._share.start : self._share.stop]
+        actions = schema.actions.decode_each(chosen[:, : schema.actions.width])
+        self.seconds["inference"] += time.perf_counter() - began
+
+        following = []
+        values: list[Sequence[float]] = []
+        infos: list[Mapping[str, Any]] = []
+        for at, step in enumerate(self.copies.step(actions)):
+            if step is None:
+                following.append(self.copies.observations[at])
+                values.append([_NO_STEP] * len(schema.env_fields))
+                continue
+            _, _, reward, observation, terminated, truncated, info = step
+            following.append(observation)
+            values.append(
+                env_values(schema, reward, terminated, truncated, info, self._begins[at], self._share[at])
+            )
+            infos.append(info)
+            self._begins[at] = terminated or truncated
+            if terminated or truncated:
+                self._episodes[at] += 1
+                self._needs_reset.add(at)
+
+        before[...] = self._observations
+        outcomes[...] = values
+        after[...] = self._observations[...] = schema.observations.encode_each(following)
+        if exact_goals is not None:
+            exact_goals[...] = schema.observations.exact_goals(following)
+        return infos

@@ -1,0 +1,181 @@
+"""The layers that agents build their actors and critics from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from minitensor.backends import recording, selection
+from minitensor.functions import concat, full, minimum, sign, sqrt, where, zeros
+from minitensor.nn.layer import Layer
+from minitensor.nn.linear import Linear
+from minitensor.parameter import Parameter
+from minitensor.random import randn
+from minitensor.rl.losses import regress
+from minitensor.tensor import Tensor
+
+Network = Layer | Callable[[int, int], Layer]  # a network, or a function of its (inputs, outputs)
+
+
+def checked_network(role: str, network: Network, inputs: int, outputs: int) -> Layer:
+    """The network, built if it is a function, after a trial on a small batch."""
+    layer = network(inputs, outputs) if callable(network) and not isinstance(network, Layer) else network
+    needs = f"the {role} must be a Layer from {inputs} inputs to {outputs} outputs"
+    if not isinstance(layer, Layer):
+        raise TypeError(f"{needs}, or a function of those two numbers that makes one; got {layer!r}")
+    try:
+        shape = layer.predict(zeros((2, inputs))).shape
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{needs}: {error}") from error
+    if shape != (2, outputs):
+        raise ValueError(f"{needs}, but a batch of 2 gave shape {shape}")
+    return layer
+
+
+def ends_in_tanh(network: Layer, inputs: int) -> bool:
+    """This reads a recording of the network, so that a custom layer's tanh counts too."""
+    with recording.record(selection.current()) as recorded:
+        output = network.predict(zeros((1, inputs))).view.buffer
+    writers = [op.function for op in recorded.ops if op.outputs[0].buffer is output]
+    return writers[-1:] == ["tanh"]
+
+
+def share_parameters(first: Layer, second: Layer) -> bool:
+    return not set(map(id, first.parameters())).isdisjoint(map(id, second.parameters()))
+
+
+def join(observation: Tensor, action: Tensor) -> Tensor:
+    """A critic's input."""
+    return concat([observation, action], axis=1)
+
+
+def action_gradient(critic: Layer, value: Tensor, action_size: int) -> Tensor:
+    """The gradient of −mean(value) by the action, after `value = critic(...)`. The critic is unchanged."""
+    d_value = full(value.shape, -1 / value.size, value.dtype)
+    return critic.compute_gradient(d_value, parameters=False)[:, -action_size:]
+
+
+class LogStd(Layer):
+    """Appends a learnt log deviation for each mean, the same in every state."""
+
+    def __init__(self, width: int, std: float) -> None:
+        self.log_std = Parameter(np.full(width, math.log(std)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return concat([x, full(x.shape, self.log_std, x.dtype)], axis=1)
+
+    def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+        self.log_std.grad += dy[:, self.log_std.size :].sum(axis=0)
+        return dy[:, : self.log_std.size]
+
+    def tangent(self, dx: Tensor, moves: Mapping[int, Tensor]) -> Tensor:
+        return concat([dx, full(dx.shape, moves[id(self.log_std)], dx.dtype)], axis=1)
+
+
+class TwinCritic(Layer):
+    """min(Q₁, Q₂). Both learn the same targets, and the smaller of their values is seldom too high."""
+
+    def __init__(self, first: Layer, second: Layer) -> None:
+        if share_parameters(first, second):
+            raise ValueError(
+                "this agent has two critics, so critic must be a function of (inputs, outputs) that makes "
+                "a new network each time"
+            )
+        self.first = first
+        self.second = second
+
+    def forward(self, x: Tensor) -> Tensor:
+        first = self.first(x)
+        second = self.second(x)
+        self.first_is_smaller = first <= second
+        return minimum(first, second)
+
+    def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+        """Each row's gradient goes through the critic that gave its value."""
+        d_first = where(self.first_is_smaller, dy, 0)
+        dx = self.first.compute_gradient(d_first, parameters)
+        return dx + self.second.compute_gradient(dy - d_first, parameters)
+
+    def regress(self, x: Tensor, target: Tensor, weight: Tensor | float) -> tuple[Tensor, Tensor]:
+        """Backpropagate the sum of both critics' squared errors. Returns it, and each row's mean error."""
+        first_loss, first_error = regress(self.first, x, target, weight)
+        second_loss, second_error = regress(self.second, x, target, weight)
+        return first_loss + second_loss, 0.5 * (abs(first_error) + abs(second_error))
+
+
+class DistanceCritic(Layer):
+    """−‖f(state, action) − g(state, goal)‖²: how far the action leaves the agent from its goal.
+
+    It is the symmetric part of a metric residual network (Liu et al., 2023). f never sees the goal, so what
+    it learns of an action from one goal holds for every other. The input's columns are the state, then the
+    goal, then the action. `make_encoder` makes f and g from their inputs' widths.
+    """
+
+    def __init__(self, states: int, goals: int, actions: int, make_encoder: Callable[[int], Layer]) -> None:
+        self._states = states
+        self._inputs = states + goals
+        self.of_action = make_encoder(states + actions)
+        self.of_goal = make_encoder(states + goals)
+
+    def forward(self, x: Tensor) -> Tensor:
+        state = x[:, : self._states]
+        action = x[:, self._inputs :]
+        self.gap = self.of_action(join(state, action)) - self.of_goal(x[:, : self._inputs])
+        return -(self.gap * self.gap).sum(axis=1, keepdims=True)  # (batch, 1)
+
+    def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+        """Only the action's columns are filled in. The others are not used, and would cost g's pass."""
+        d_gap = self.gap * (-2 * dy)  # (batch, embedding)
+        d_action = self.of_action.compute_gradient(d_gap, parameters)[:, self._states :]
+        if parameters:
+            self.of_goal.compute_gradient(-d_gap)
+        return concat([zeros((len(dy), self._inputs), dy.dtype), d_action], axis=1)
+
+
+class NoisyLinear(Layer):
+    """Weights μ + σ ⊙ (ε_out ε_inᵀ), with σ learnt (Fortunato et al., 2018).
+
+    That is μ(x) + σ(x ⊙ ε_in) ⊙ ε_out, so each row gets noise of its own, and no weight is ever drawn.
+    """
+
+    def __init__(self, inputs: int, outputs: int, noise: float) -> None:
+        self.mean = Linear(inputs, outputs)
+        self.spread = Linear(inputs, outputs)
+        self.spread.weight[...] = noise * inputs**-0.5
+        self.spread.bias[...] = noise * inputs**-0.5
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.input_noise = self._noise(x, self.mean.in_features)
+        self.output_noise = self._noise(x, self.mean.out_features)
+        return self.mean(x) + self.spread(x * self.input_noise) * self.output_noise
+
+    def _noise(self, x: Tensor, width: int) -> Tensor:
+        draw = randn(len(x), width, dtype=x.dtype)
+        return sign(draw) * sqrt(abs(draw))
+
+    def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+        through_noise = self.spread.compute_gradient(dy * self.output_noise, parameters) * self.input_noise
+        return self.mean.compute_gradient(dy, parameters) + through_noise
+
+
+class Dueling(Layer):
+    """Q = V + A − the mean of A over the actions (Wang et al., 2016). Q is (batch, quantiles × actions)."""
+
+    def __init__(self, value: Layer, advantage: Layer) -> None:
+        self.value = value
+        self.advantage = advantage
+
+    def forward(self, x: Tensor) -> Tensor:
+        value = self.value(x)[:, :, None]  # (batch, quantiles, 1)
+        self.quantiles = value.shape[1]
+        advantage = self.advantage(x).reshape(len(x), self.quantiles, -1)
+        return (advantage + (value - advantage.mean(axis=2, keepdims=True))).reshape(len(x), -1)
+
+    def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+        dq = dy.reshape(len(dy), self.quantiles, -1)
+        d_value = dq.sum(axis=2)
+        d_advantage = (dq - d_value[:, :, None] / dq.shape[2]).reshape(dy.shape)
+        dx = self.value.compute_gradient(d_value, parameters)
+        return dx + self.advantage.compute_gradient(d_advantage, parameters)

@@ -1,0 +1,363 @@
+"""OffPolicyAgent: the base of agents that learn from a replay buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from minitensor import state
+from minitensor.capture import Captured
+from minitensor.checks import whole_number
+from minitensor.config.settings import Settings, setting
+from minitensor.functions import maximum, minimum, stack, zeros
+from minitensor.nn.layer import Layer
+from minitensor.rl.agent import Agent, AgentSettings, Task
+from minitensor.rl.batch import Batch
+from minitensor.rl.cpu_actor import CpuActor
+from minitensor.rl.networks import Network
+from minitensor.rl.replay.ring import Replay
+from minitensor.rl.replay.sample import Sample
+from minitensor.rl.replay.settings import ReplaySettings, make_replay
+from minitensor.rl.shard import current_shard
+from minitensor.spaces.schema import Schema, Steps
+from minitensor.tensor import Tensor, apply
+
+_BUFFER_ARGUMENTS = {"buffer_size": "capacity", "n_step": "n_step", "prioritized": "prioritized"}
+
+
+@dataclass(frozen=True)
+class OffPolicySettings(AgentSettings):
+    batch_size: int = setting(128, "transitions in one update", 1)
+    batches_per_draw: int = setting(50, "batches that are sampled, and relabelled, at a time", 1)
+    polyak: float = setting(0.95, "share of a target network kept when it moves", "[0, 1]", tunable=True)
+    target_every: int = setting(10, "updates between moves of the target networks", 1)
+    random_steps: int = setting(1000, "steps of uniformly random actions at the start", 0)
+    random_actions: float = setting(
+        0.1, "chance of a uniformly random action while exploring", "[0, 1]", tunable=True
+    )
+    exploration_steps: int = setting(
+        0, "if not 0, that chance falls to its value from 1 over this many steps", 0
+    )
+    act_on_cpu: bool = setting(
+        False, "choose actions on the CPU while a GPU learns, one round of updates behind"
+    )
+
+
+@dataclass(frozen=True)
+class ActorCriticSettings(OffPolicySettings):
+    actor_lr: float = setting(1e-3, "Adam's learning rate for the actor", "[0, inf)", tunable=True)
+    critic_lr: float = setting(1e-3, "Adam's learning rate for the critic", "[0, inf)", tunable=True)
+    actor_every: int = setting(1, "updates of the critic for each one of the actor", 1)
+
+
+@dataclass(frozen=True)
+class PaceSettings(Settings):
+    update_every: int = setting(50, "steps between rounds of updates", 1)
+    updates_per_step: float = setting(
+        1.0, "updates for each step, once the random steps are over", "[0, inf)"
+    )
+    policy_lag: bool = setting(False, "collect the next round of steps while learning from this one")
+
+
+class OffPolicyAgent(Agent):
+    """Subclass it, and write `build`, `make_actor` and `learn`.
+
+    `learn` gets transitions: `observation` and `next_observation`, both normalised, `action`, `reward`,
+    `discount` and `weight`. A target is reward + discount · value(next_observation), so `discount` is γⁿ
+    after n steps, or 0 after a terminal one. `weight` undoes the bias of priorities. `actor_is_due` is a
+    plain bool that follows the setting `actor_every`, if there is one.
+
+    Without a `replay`, the agent makes a plain `Replay`, which does no relabelling.
+    """
+
+    settings_type: ClassVar[type[OffPolicySettings]] = OffPolicySettings
+    run_settings = (PaceSettings, ReplaySettings)
+    preset_tables: ClassVar[tuple[str, ...]] = ("off_policy",)
+    has_replay = True
+    first_update_settings = "random_steps, update_every"
+    counter_names = (*Agent.counter_names, "updated_at")
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        replay: Replay | None = None,
+        *,
+        actor: Network | None = None,
+        critic: Network | None = None,
+        seed: int | None = None,
+        **settings: Any,
+    ) -> None:
+        for name in settings.keys() & _BUFFER_ARGUMENTS:
+            raise ValueError(
+                f"{name} belongs to the buffer: pass replay=Replay(...), with {_BUFFER_ARGUMENTS[name]}="
+            )
+        self._spaces = (observation_space, action_space)
+        self._targets: list[tuple[Layer, Layer, str]] = []  # a target, its network, and its polyak setting
+        super().__init__(observation_space, action_space, actor=actor, critic=critic, seed=seed, **settings)
+        if replay is None:
+            options = {**self._own_fields(), **self.replay_defaults}
+            replay = Replay(observation_space, action_space, seed=seed, **options)
+        self._use(replay)
+        self._cpu_actor = CpuActor(self._actor, self._metrics) if self.settings.act_on_cpu else None
+        if self._cpu_actor:
+            self.behavior = self._cpu_actor.actor
+        self.warm_up_steps = self.settings.random_steps
+        self.updates_per_step = 1.0
+        self.updated_at = 0  # the step
+
+    @classmethod
+    def _own_fields(cls) -> dict[str, Any]:
+        return {"extras": cls.extras, "info_keys": cls.info_keys}
+
+    @classmethod
+    def for_run(cls, task: Task, values: Mapping[str, Any], *args: Any, **networks: Any) -> Agent:
+        settings = ReplaySettings.among(values)
+        capacity = min(current_shard().part("buffer_size", settings.buffer_size), task.steps)
+        options = {"capacity": capacity, "seed": task.seed, "envs": task.envs, **cls._own_fields()}
+        replay = make_replay(task.spaces, task.goal_functions, settings, **options)
+        agent = super().for_run(task, values, replay, **networks)
+        assert isinstance(agent, OffPolicyAgent)
+        pace = PaceSettings.among(values)
+        agent.update_every = pace.update_every
+        agent.updates_per_step = pace.updates_per_step
+        agent.collects_ahead = pace.policy_lag
+        return agent
+
+    def _use(self, replay: Replay) -> None:
+        if not isinstance(replay, Replay):
+            raise TypeError(f"replay must be a Replay or a HindsightReplay, got {type(replay).__name__}")
+
+        def traits(schema: Schema, backend: str) -> list[str]:
+            own_fields = f"extras={schema.extras} and info_keys={schema.info_keys}"
+            return [schema.observations.summary(), schema.actions.summary(), own_fields, backend]
+
+        for ours, theirs in zip(
+            traits(self.schema, f"the backend {self.backend.name!r}"),
+            traits(replay.schema, f"the backend {replay.backend.name!r}"),
+            strict=True,
+        ):
+            if ours != theirs:
+                raise ValueError(f"the agent has {ours}, but its replay buffer has {theirs}")
+        self.replay = replay
+        self.schema = replay.schema
+        self.writer = replay.writer
+        self.needs_infos = replay.relabels
+
+    def _make_storage(self) -> None:
+        """The buffer samples and labels many batches at a time, and a recording then uses them one by one."""
+        shape = (self.settings.batches_per_draw, self.shard.part("batch_size", self.settings.batch_size))
+        widths = {"observation": self.input_size, "next_observation": self.input_size}
+        widths |= {"action": self.action_size, "reward": 1, "discount": 1, "weight": 1}
+        widths |= dict(self.extras) | dict.fromkeys(self.info_keys, 1)
+        self._drawn = {name: zeros((*shape, width)) for name, width in widths.items()}
+        self._drawn_slots = zeros(shape, "int64")
+        self._next_batch = zeros((), "int64")
+        self._batches_left = 0
+        self._counted = 0  # how many of the buffer's transitions the normaliser has seen
+        self.reward_range = zeros(2)  # the lowest and the highest reward sampled so far, or 0
+
+        self._demonstrations: Replay | None = None
+        self.own_rows = shape[1]  # of each batch; the rest come from the demonstrations
+        self._recorded_stage = Captured(self._stage, self.backend)
+        self._recorded_learn = Captured(self._learn_from_next_batch, self.backend)
+        self._recorded_move_targets = Captured(self.move_targets, self.backend)
+
+    def describe(self) -> str:
+        return super().describe() + ("+HER" if self.replay.relabels else "")
+
+    # What an algorithm can use
+
+    def make_target(self, network: Layer, polyak: str = "polyak") -> Layer:
+        """A copy that follows the network every `target_every` updates. `polyak` names a setting."""
+        target = network.copy()
+        self._targets.append((target, network, polyak))
+        return target
+
+    def move_targets(self) -> None:
+        """target = polyak · target + (1 − polyak) · network"""
+        for target, network, polyak in self._targets:
+            share = 1 - getattr(self.settings, polyak)
+            for old, new in zip(target.parameters(), network.parameters(), strict=True):
+                apply("lerp", old, new, share, out=old)
+
+    def prioritize(self, errors: Tensor) -> None:
+        """In `learn`, give each row of the batch its error. It does nothing without priorities."""
+        slots = self._drawn_slots[self._next_batch]
+        self.replay.prioritize(slots[: self.own_rows], errors[: self.own_rows])
+
+    def _mix_in(self, demonstrations: Steps, fraction: float) -> None:
+        """Draw that share of each batch from demonstrations. They have their own buffer, so they last."""
+        size = self._drawn_slots.shape[1]
+        if size < 2:
+            raise ValueError("with demonstrations, batch_size must be at least 2 for each rank")
+        if self.extras or self.info_keys:
+            raise TypeError(f"demonstrations lack the extras and info_keys that {self.describe()} needs")
+        self.own_rows = min(max(round(size * (1 - fraction)), 1), size - 1)
+        self._demonstrations = Replay(*self._spaces, capacity=len(demonstrations), n_step=self.replay.n_step)
+        self._demonstrations.extend(demonstrations)
+        self._batches_left = 0
+        self._recorded_learn = Captured(self._learn_from_next_batch, self.backend)
+
+    @property
+    def has_demonstrations(self) -> bool:
+        return self._demonstrations is not None
+
+    # Acting and storing
+
+    def epsilon(self) -> float:
+        """It falls only at updates, so that it is the same however the steps between them are collected."""
+        settings = self.settings
+        if self.steps < settings.random_steps:
+            return 1.0
+        left = max(1 - self.updated_at / settings.exploration_steps, 0) if settings.exploration_steps else 0
+        return float(settings.random_actions + left * (1 - settings.random_actions))
+
+    def store(self, steps: Steps) -> None:
+        self.replay.extend(steps)
+
+    # Updating
+
+    def catch_up(self, previous_step: int, step: int) -> dict[str, float]:
+        due = self._updates_by(step) - self._updates_by(previous_step)
+        return self.update(due) if due > 0 else {}
+
+    def _updates_by(self, step: int) -> int:
+        """How many updates a run has made by that step. The rounds before the first update earn none."""
+        if step < self.warm_up_steps:
+            return 0
+        idle = max(self.warm_up_steps - 1, 0) // self.update_every * self.update_every
+        return int((step - idle) * self.updates_per_step + 1e-9)
+
+    def update(self, count: int = 1) -> dict[str, float]:
+        """Learn from `count` batches, and return the last one's losses.
+
+        With `act_on_cpu` it returns while the learner works, with the losses of the call before, if any.
+        """
+        count = whole_number("count", count)
+        earlier_losses = self._cpu_actor.receive() if self._cpu_actor else []
+        self._decay_learning_rates(self.steps)
+        self.updated_at = self.steps
+        while count:
+            count -= self._update_alike(count)
+        if self._cpu_actor:
+            self._cpu_actor.send()
+            return self._named_losses(earlier_losses)
+        return self._named_losses(self._metrics.tolist())
+
+    def _update_alike(self, most: int) -> int:
+        """Do as many updates as one recording can, with no Python between them. Returns how many."""
+        if not self._batches_left:
+            self._draw_batches()
+        count = min(most, self._batches_left)
+
+        target_every = self.settings.target_every
+        if target_every > 1:
+            count = min(count, target_every - self.updates % target_every)
+        actor_every = getattr(self.settings, "actor_every", 1)
+        until_actor = -self.updates % actor_every
+        if actor_every > 1:
+            count = min(count, until_actor or 1)
+
+        self._recorded_learn.repeat(count, until_actor == 0, target_every == 1)
+        self._batches_left -= count
+        self.updates += count
+        if target_every > 1 and self.updates % target_every == 0:
+            self._recorded_move_targets()
+        return count
+
+    def _learn_from_next_batch(self, actor_is_due: bool, moves_targets: bool) -> None:
+        fields: dict[str, Any] = {name: drawn[self._next_batch] for name, drawn in self._drawn.items()}
+        if not self.replay.prioritized:
+            fields["weight"] = 1.0
+        with self.own_context():
+            self._record_losses(self.learn(Batch(**fields, actor_is_due=actor_is_due)))
+        self._next_batch += 1
+        if moves_targets:
+            self.move_targets()
+
+    def _draw_batches(self) -> None:
+        batches, size = self._drawn_slots.shape
+        sample = self.replay.sample(batches * self.own_rows, self.settings.gamma)
+        if self._counted < self.replay.added and self.settings.normalize_inputs:
+            self.normalizer.update(self.replay.observations_since(self._counted), self.shard.moments)
+        self._counted = self.replay.added
+        self._stage_sample(sample, first_row=0)
+        if self._demonstrations:
+            shown = self._demonstrations.sample(batches * (size - self.own_rows), self.settings.gamma)
+            self._stage_sample(shown, first_row=self.own_rows)
+        self._batches_left = batches
+
+    def _stage_sample(self, sample: Sample, first_row: int) -> None:
+        self._recorded_stage(
+            sample.steps.tables["float32"],
+            {"discount": sample.discount, "weight": sample.weight},
+            sample.slots,
+            sample.first_reward,
+            first_row,
+        )
+
+    def _stage(
+        self, table: Tensor, fields: dict[str, Tensor], slots: Tensor, rewards: Tensor, first_row: int
+    ) -> None:
+        """Normalise a sample, and deal it out to the batches, from `first_row` on in each."""
+        steps = Steps(self.schema, {"float32": table})
+        rows = slice(first_row, first_row + len(steps) // len(self._drawn_slots))
+        for name, drawn in self._drawn.items():
+            values = fields[name] if name in fields else steps[name]
+            if name in ("observation", "next_observation"):
+                values = self.normalizer(values)
+            drawn[:, rows] = values.reshape(drawn[:, rows].shape)
+        self._drawn_slots[:, rows] = slots.reshape(len(self._drawn_slots), -1)
+        self._next_batch[...] = 0
+
+        negated_lowest, highest = self.shard.largest(stack([-rewards.min(), rewards.max()]))
+        self.reward_range[0] = minimum(self.reward_range[0], -negated_lowest)
+        self.reward_range[1] = maximum(self.reward_range[1], highest)
+
+    # Saving
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._batches_left = 0
+        if self._cpu_actor:
+            self._cpu_actor.send()
+            self._cpu_actor.receive()
+
+    def _work_in_progress(self) -> dict[str, Tensor]:
+        tensors = self._drawn | {"slots": self._drawn_slots, "next_batch": self._next_batch}
+        tensors["metrics"] = self._metrics
+        if self._demonstrations:
+            tensors["demonstrations_random"] = self._demonstrations.stream
+        return tensors
+
+    def checkpoint(self) -> state.StateDict:
+        arrays = super().checkpoint()
+        arrays |= state.prefixed("work", state.snapshot(self._work_in_progress()))
+        arrays["counts.batches_left"] = np.array(self._batches_left)
+        arrays["counts.counted"] = np.array(self._counted)
+        if self._cpu_actor:
+            arrays |= state.prefixed("cpu_actor", state.snapshot(self._cpu_actor.tensors()))
+        return arrays | state.prefixed("replay", self.replay.checkpoint())
+
+    def restore(self, arrays: state.StateDict) -> None:
+        super().restore(arrays)
+        state.restore(self._work_in_progress(), state.under("work", arrays))
+        self._batches_left = int(arrays["counts.batches_left"])
+        self._counted = int(arrays["counts.counted"])
+        self.replay.restore(state.under("replay", arrays))
+        if self._cpu_actor:
+            tensors = self._cpu_actor.tensors()
+            state.restore(tensors, state.snapshot(tensors) | state.under("cpu_actor", arrays))
+            if self.updates:
+                self._cpu_actor.send()
+
+    def reusable_steps(self, arrays: state.StateDict) -> Steps:
+        return self.replay.steps_in(state.under("replay", arrays))
+
+    def inherit(self, steps: Steps) -> None:
+        self.store(steps)
+        self._counted = self.replay.added

@@ -1,1 +1,0 @@
-"""Training in many processes: over MPI, or on one machine without it."""

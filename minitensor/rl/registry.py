@@ -1,0 +1,89 @@
+"""The agents by name, the one that suits a pair of spaces, and the settings that go with each."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import inspect
+from typing import Any
+
+from minitensor.checks import unknown
+from minitensor.config.run import RunSettings
+from minitensor.config.settings import Settings
+from minitensor.envs import make
+from minitensor.rl.agent import Agent
+from minitensor.rl.algorithms.a2c import A2C
+from minitensor.rl.algorithms.a3c import A3C, GA3C
+from minitensor.rl.algorithms.bc import BC
+from minitensor.rl.algorithms.d4pg import D4PG
+from minitensor.rl.algorithms.ddpg import DDPG
+from minitensor.rl.algorithms.dqn import DQN, Rainbow
+from minitensor.rl.algorithms.impala import IMPALA
+from minitensor.rl.algorithms.ppo import PPO
+from minitensor.rl.algorithms.reinforce import REINFORCE
+from minitensor.rl.algorithms.sac import SAC
+from minitensor.rl.algorithms.td3 import TD3
+from minitensor.rl.algorithms.trpo import TRPO
+from minitensor.rl.runners.layout import RUNNERS
+from minitensor.spaces.actions import actions_of
+from minitensor.spaces.observations import Observations
+
+ALGORITHMS: dict[str, type[Agent]] = {
+    agent.__name__.lower(): agent
+    for agent in (DDPG, TD3, SAC, D4PG, DQN, Rainbow, REINFORCE, A2C, PPO, TRPO, A3C, IMPALA, GA3C, BC)
+}
+
+
+def agent_named(algo: Any) -> type[Agent]:
+    """From a built-in agent's name, "module:Class", or a class."""
+    if isinstance(algo, str) and ":" not in algo:
+        if algo.lower() not in ALGORITHMS:
+            raise ValueError(f"{unknown('algorithm', algo, ALGORITHMS)} Name your own as module:Class.")
+        return ALGORITHMS[algo.lower()]
+    agent = _imported(algo) if isinstance(algo, str) else algo
+    if not (isinstance(agent, type) and issubclass(agent, Agent)):
+        raise TypeError(f"algo must be a name, or a subclass of one of rl's agents, got {agent!r}")
+    if inspect.isabstract(agent):
+        raise TypeError(f"{agent.__name__} must define {', '.join(sorted(agent.__abstractmethods__))}")
+    return agent
+
+
+def _imported(name: str) -> Any:
+    module_name, _, class_name = name.rpartition(":")
+    make.check_is_module(module_name, class_name)
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise ValueError(f"cannot import the agent {name!r}: {error}") from None
+    if not hasattr(module, class_name):
+        classes = [key for key, value in vars(module).items() if isinstance(value, type)]
+        raise unknown(f"class in {module_name}:", class_name, classes)
+    return getattr(module, class_name)
+
+
+def name_of(agent: type[Agent]) -> str:
+    """What `agent_named` takes to find it again, if there is such a name."""
+    short = agent.__name__.lower()
+    return short if ALGORITHMS.get(short) is agent else make.name_of(agent) or short  # type: ignore[arg-type]
+
+
+def agent_for(observation_space: Any, action_space: Any, has_demos: bool = False) -> tuple[type[Agent], str]:
+    """A sensible agent, and what about the spaces chose it. Goals need hindsight, and so a replay buffer."""
+    space = actions_of(action_space).space
+    if has_demos:
+        return DDPG if space == "Box" else BC, f"demonstrations of {space} actions"
+    with_goals: dict[str, type[Agent]] = {"Box": DDPG, "Discrete": DQN}
+    if Observations.of(observation_space).goal_width and space in with_goals:
+        return with_goals[space], f"goals and {space} actions"
+    return SAC if space == "Box" else PPO, f"{space} actions"
+
+
+def groups_of(agent: type[Agent], runner: str | None = None) -> tuple[type[Settings], ...]:
+    """All the settings of a run with that agent, and with `runner` or else the agent's own."""
+    of_runner = RUNNERS[runner or agent.runner].setting_groups
+    return RunSettings, *agent.run_settings, *of_runner, agent.settings_type
+
+
+def defaults_of(agent: type[Agent], runner: str | None = None) -> dict[str, Any]:
+    groups = groups_of(agent, runner)
+    return {field.name: field.default for group in groups for field in dataclasses.fields(group)}

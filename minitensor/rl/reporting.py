@@ -1,0 +1,99 @@
+"""When a run evaluates and logs, and what goes into a row of metrics."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from minitensor import state
+from minitensor.envs.evaluation import evaluate
+from minitensor.envs.outcome import Tally
+from minitensor.processes.ranks import share_of
+from minitensor.rl.runners.runner import Runner
+from minitensor.runs.metrics import ACTIVITIES, Metrics
+
+
+def passes(every: int, before: int, now: int) -> bool:
+    """Whether a multiple of `every` lies after one step and no later than another. 0 has none."""
+    return every > 0 and now // every > before // every
+
+
+class Reporter:
+    """Every rank has one, and they report and evaluate together."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        settings = runner.settings
+
+        def at_least_a_turn(every: int) -> int:
+            """Thousands of copies would pass many multiples of a short interval in one step of each."""
+            return max(every, settings.envs) if every else 0
+
+        self._log_every = at_least_a_turn(settings.log_every)
+        self._eval_every = at_least_a_turn(settings.eval_every) if settings.eval_episodes else 0
+        self.checkpoint_every = at_least_a_turn(settings.checkpoint_every)
+        self.reported_at = 0  # behind the runner's step only if an evaluation failed
+        self._evaluated_at = 0
+
+    def _next_multiple(self, every: int) -> int:
+        step = self._runner.step
+        return step + every - step % every if every else self._runner.settings.steps
+
+    def next_pause(self) -> int:
+        """The next step at which an evaluation or a checkpoint is due."""
+        return min(self._next_multiple(self._eval_every), self._next_multiple(self.checkpoint_every))
+
+    def next_row(self) -> int:
+        return self._next_multiple(self._log_every)
+
+    def evaluate(self, episodes: int) -> Tally:
+        """The runner must have paused."""
+        runner = self._runner
+        own = share_of(episodes, runner.ranks.rank, runner.ranks.size)
+        policy = functools.partial(runner.agent.act, explore=False)
+        played = evaluate(runner.origin.env, policy, len(own), own.start)
+        tally = Tally(*runner.ranks.total(Tally.of(played)))
+        runner.resume_clock()
+        return tally
+
+    def report(self) -> Metrics | None:
+        """Evaluate if that is due, and return a row if one is."""
+        runner = self._runner
+        step = runner.step
+        episodes = runner.settings.eval_episodes
+        is_last = step == runner.settings.steps
+        evaluation = Tally()
+        is_due = is_last or passes(self._eval_every, self._evaluated_at, step)
+        if episodes and is_due and runner.pause(must=is_last, eval_every=self._eval_every):
+            evaluation = self.evaluate(episodes)
+            self._evaluated_at = step
+
+        before = self.reported_at
+        self.reported_at = step
+        if evaluation.episodes or is_last or passes(self._log_every, before, step):
+            return self._row(evaluation)
+        return None
+
+    def _row(self, evaluation: Tally) -> Metrics:
+        runner = self._runner
+        recent, losses, seconds = runner.recent()
+        row: Metrics = {
+            "step": runner.step,
+            "episodes": runner.episodes(),
+            "updates": runner.agent.updates,
+            "seconds": seconds["all"],
+        }
+        row["return"], row["success"] = recent.averages()
+        row["eval_return"], row["eval_success"] = evaluation.averages()
+        return row | losses | {f"{activity}_seconds": seconds[activity] for activity in ACTIVITIES}
+
+    def checkpoint(self) -> state.StateDict:
+        return {
+            "loop.reported_at": np.array(self.reported_at),
+            "loop.evaluated_at": np.array(self._evaluated_at),
+        }
+
+    def restore(self, arrays: state.StateDict) -> None:
+        self.reported_at = int(arrays["loop.reported_at"])
+        self._evaluated_at = int(arrays["loop.evaluated_at"])

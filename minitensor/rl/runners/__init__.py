@@ -1,0 +1,1 @@
+"""Runners: who collects, who learns, and who waits."""

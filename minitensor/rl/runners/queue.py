@@ -1,0 +1,102 @@
+"""IMPALA's runner: actors play with the latest weights that they have seen, and the leader alone learns."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from minitensor.backends import selection
+from minitensor.envs import make
+from minitensor.envs.origin import Origin
+from minitensor.rl.agent import Agent
+from minitensor.rl.collect.choose import collecting
+from minitensor.rl.overrides import actor_of
+from minitensor.rl.runners.asynchronous import NAP_SECONDS, AsyncRunner, Heartbeat
+from minitensor.rl.runners.counters import Totals
+from minitensor.rl.runners.runner import Layout
+from minitensor.rl.runners.trajectories import Consumer, QueueSettings, Trajectory, TrajectoryQueue, unroll
+from minitensor.rl.weights import FlatWeights, host_backend
+from minitensor.runs.metrics import Metrics
+
+
+class QueueRunner(AsyncRunner):
+    """An actor that finds the queue full drops its trajectory, and plays on.
+
+    Those steps do not count towards the run's, or more actors would mean less learning.
+    """
+
+    setting_groups = (QueueSettings,)
+    metric_names = ("lag", "dropped")
+    suits_replay = True
+
+    def __init__(self, agent: Agent, origin: Origin, layout: Layout) -> None:
+        super().__init__(agent, origin, layout)
+        if agent.needs_infos:
+            raise ValueError("runner=queue does not carry the infos that hindsight needs: set her=off")
+        agent.is_lagged = True
+        queue = QueueSettings.among(layout.values)
+        self._unroll = queue.unroll
+        most_copies = math.ceil(self.settings.envs / (self._group.size - 1))
+        self._queue = TrajectoryQueue(self._group, agent.schema, queue.queue_size, queue.unroll * most_copies)
+        self._consumer = Consumer(self._queue, agent, self._own)
+
+        actor = actor_of(agent)
+        self._weights = FlatWeights(actor.weights(), actor.backend)
+        self._weights_table = self._group.table(1, self._weights.size, np.float32)
+        self._members_actor = actor.copy_to(host_backend(actor.backend))
+
+    @classmethod
+    def count_workers(cls, asked: int | None, cores: int, origin: Origin, values: Mapping[str, Any]) -> int:
+        if asked is not None:
+            return asked
+        steps_together = make.tensor_env(origin.env) or values.get("slices", 1) > 1
+        return 0 if steps_together else max(cores - 1, 1)
+
+    @contextlib.contextmanager
+    def _member(self, member: int, heartbeat: Heartbeat) -> Iterator[Heartbeat]:
+        actor = self._members_actor
+        actor.reseed(self._actor_seed(member))
+        settings = self._own_settings(member)
+        takes_random_actions = self.agent.epsilon() is not None
+
+        def work() -> None:
+            own = self._shared.row(member)
+            weights = FlatWeights(actor.weights(), actor.backend)
+            updates = -1
+            for totals in self._turns(member, own, heartbeat):
+                if updates != totals.updates:
+                    updates = int(totals.updates)
+                    weights.unpack(self._weights_table.read(slice(1))[0])
+                    own.clock.lap("communication")
+                if takes_random_actions:
+                    actor.epsilon = self._command.epsilon
+                steps = unroll(self._collector, settings.envs, self._unroll)
+                own.add_collected(self._collector, len(steps))
+                if not self._queue.offer(member, Trajectory(steps, updates)):
+                    own.add(dropped=len(steps), collected=-len(steps))
+
+        round_steps = self._unroll * settings.envs
+        opened = collecting(actor, self.agent.schema, self.origin, settings, round_steps, heartbeat=heartbeat)
+        with selection.using(actor.backend), opened as self._collector:
+            yield work
+
+    def _publish(self) -> None:
+        self._weights_table.write(0, self._weights.pack().numpy())
+
+    def _lead(self) -> bool:
+        if not self._consumer.fill():
+            self._group.nap(NAP_SECONDS)
+            return False
+        step = int(self._command.start + self._own.totals["consumed"])
+        self._losses.update(self._consumer.learn(self._learnt_at, step, self._totals.updates))
+        self._learnt_at = step
+        self._publish()
+        return True
+
+    def _own_metrics(self, recent: Totals) -> Metrics:
+        steps = recent.dropped + recent.consumed
+        return super()._own_metrics(recent) | {"dropped": recent.dropped / steps if steps else None}

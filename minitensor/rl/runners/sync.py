@@ -1,0 +1,204 @@
+"""The usual runner: collect, store and learn in turn, in one process or in step with other ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from minitensor import state
+from minitensor.config.run import RunSettings
+from minitensor.envs import make
+from minitensor.envs.changes import EnvChange
+from minitensor.envs.evaluation import warn_if_overdue
+from minitensor.envs.origin import Origin
+from minitensor.envs.outcome import Tally
+from minitensor.processes.ranks import seed_of
+from minitensor.processes.workers import CAN_FORK
+from minitensor.rl.agent import Agent
+from minitensor.rl.collect.choose import collecting, collecting_in_workers, is_recorded
+from minitensor.rl.collect.collector import Collector
+from minitensor.rl.overrides import actor_of, hand_over, needs_infos
+from minitensor.rl.runners import resharding
+from minitensor.rl.runners.runner import Layout, Runner, named_or_none
+from minitensor.rl.shard import Shard
+from minitensor.runs.metrics import Metrics
+
+_MOST_TURNS = 64  # of all the copies, before the ranks ask each other whether to stop
+
+
+def own_settings(settings: RunSettings, shard: Shard) -> RunSettings:
+    """With this rank's copies and seed."""
+    if shard.is_whole:
+        return settings
+    return dataclasses.replace(
+        settings, envs=len(shard.copies), seed=seed_of(settings.seed, shard.ranks.rank)
+    )
+
+
+class SyncRunner(Runner):
+    """A seed decides its run, and it goes on from a checkpoint with the same bits."""
+
+    def __init__(self, agent: Agent, origin: Origin, layout: Layout) -> None:
+        super().__init__(agent, origin, layout)
+        self._shard = agent.shard
+        self._actor = actor_of(agent)
+        self._collector = Collector(agent.schema)
+        self._evaluation_waits = False
+        self._has_warned = False  # of an evaluation that waits
+        self.workers = self._count_workers()
+        if not self._shard.is_whole:  # each rank drew weights of its own
+            self._adopt(self.ranks.scatter([state.prefixed("agent", agent.state_dict())] * self.ranks.size))
+
+    def _count_workers(self) -> int:
+        agent = self.agent
+        asked = self.layout.workers
+        cores = self.layout.cores
+        envs = len(self._shard.copies)
+        if not agent.needs_steps:
+            return 0
+        if is_recorded(self._actor, agent.schema, self.origin.env):
+            acts_on_cpu = self.layout.values.get("act_on_cpu")
+            on_host = {"workers": asked, "policy_lag": agent.collects_ahead, "act_on_cpu": acts_on_cpu}
+            for name in filter(on_host.get, on_host):
+                raise ValueError(
+                    f"{make.id_of(self.origin.env)} steps inside the recorded program, so {name} does not "
+                    "apply to it"
+                )
+            return 0
+        if asked is not None:
+            self.origin.check_can_fork(asked)
+            if asked > envs:
+                warnings.warn(
+                    f"workers={asked}, but envs={envs}, and each worker needs a copy of the environment: "
+                    "raise envs to use them all",
+                    stacklevel=2,
+                )
+            return min(asked, envs)
+        if not (self.origin.can_copy and CAN_FORK) or cores == 1:
+            return 0
+        if agent.collects_ahead:  # the learner works meanwhile, and needs cores too unless it has a GPU
+            return min(envs, cores // 2 if agent.backend.is_host else cores - 1)
+        return min(envs, cores) if envs > 1 else 0
+
+    def busy_workers(self) -> int:
+        return self.workers if self.agent.collects_ahead else 0
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        agent = self.agent
+        if not agent.needs_steps:
+            yield
+            return
+        settings = own_settings(self.settings, self._shard)
+        round_steps = self._shard.steps_by(agent.update_every)
+        options: dict[str, Any] = {"collects_ahead": agent.collects_ahead, "keeps_infos": needs_infos(agent)}
+        if self.workers:
+            open_collector = functools.partial(collecting_in_workers, workers=self.workers)
+        else:
+            open_collector = functools.partial(collecting, is_alone=self._shard.is_whole)
+        opened = open_collector(self._actor, agent.schema, self.origin, settings, round_steps, **options)
+        with opened as self._collector:
+            yield
+
+    def advance(self, stop: int, report_at: int) -> None:
+        agent = self.agent
+        agent.steps = self.step  # the run's count holds, whatever state the agent has loaded
+        count = self._steps_until(min(stop, report_at))
+        if self._shard.is_whole:  # it may take fewer, so that Ctrl-C is heard
+            self.step += self._collect(count)
+        else:
+            done = self.step - self.first_step
+            left = self._shard.steps_by(done + count) - self._shard.steps_by(done)
+            while left:
+                left -= self._collect(left)
+                self._lap("learning")
+            self.step += count
+            agent.steps = self.step
+
+        self.step_in_progress = self.step
+        if (self.step - self.first_step) % agent.update_every == 0:
+            self._learn()
+        self._lap("learning")
+
+    def _steps_until(self, stop: int) -> int:
+        """How many steps can be collected before something else must happen."""
+        if self._evaluation_waits and self._collector.waits_for_episode_end:
+            return 1
+        every = self.agent.update_every
+        count = min(stop - self.step, every - (self.step - self.first_step) % every)
+        if self.step < self.agent.warm_up_steps:
+            count = min(count, self.agent.warm_up_steps - self.step)
+        return count if self._shard.is_whole else min(count, _MOST_TURNS * self._shard.envs)
+
+    def _collect(self, most: int) -> int:
+        collector = self._collector
+        self._actor.epsilon = self.agent.epsilon()
+        self.is_collecting = True
+        steps = collector.take(most)
+        self.is_collecting = False
+        self._lap("waiting")  # for workers, and for whatever the caller did: files, the display, a callback
+        self.clock.take_from(None if collector.in_background else "waiting", collector.seconds)
+        hand_over(self.agent, steps)
+        return len(steps)
+
+    def _learn(self) -> None:
+        if not self.agent.backend.is_host:
+            self._lap("learning")
+            self.agent.backend.synchronize()  # a GPU may still be busy with the round before
+            self._lap("waiting")
+        self._losses.update(self.agent.catch_up(self._learnt_at, self.step))
+        self._learnt_at = self.step
+
+    def _lap(self, activity: str) -> None:
+        self.clock.lap(activity)
+        if self.ranks.seconds:
+            self.clock.take_from(activity, {"communication": self.ranks.seconds})
+            self.ranks.seconds = 0
+
+    def pause(self, must: bool, eval_every: int) -> bool:
+        self._evaluation_waits = not self._collector.pause(must)
+        if self._evaluation_waits and not self._has_warned:
+            self._has_warned = warn_if_overdue(self.origin.env, eval_every, self._collector.longest_episode())
+        return not self._evaluation_waits
+
+    def change(self, settings: Mapping[str, float], envs: Iterable[EnvChange]) -> None:
+        self.agent.retune(**settings)
+        for change in envs:
+            if not self._collector.shares_env:
+                change.apply([self.origin.env])
+            self._collector.change_envs(change)
+
+    def _collected_episodes(self) -> int:
+        return int(self.ranks.total([self._collector.episodes()])[0])
+
+    def recent(self) -> tuple[Tally, Metrics, dict[str, float]]:
+        seconds = self.clock.seconds
+        losses = self.ranks.total([loss and loss * self._shard.weight for loss in self._losses.values()])
+        mean_seconds = self.ranks.total([spent / self.ranks.size for spent in seconds.values()])
+        tally = Tally(*self.ranks.total(self._collector.recent()))
+        return tally, named_or_none(self._losses, losses), dict(zip(seconds, mean_seconds, strict=True))
+
+    def checkpoint(self) -> state.StateDict:
+        # The collector comes first, since the round that it waits for moves the actor's random stream.
+        own = state.prefixed("collector", self._collector.checkpoint())
+        own |= self._counters(self.ranks.size, self._shard.envs)
+        own |= self.agent.checkpoint()
+        if self.ranks.rank:
+            own = {name: array for name, array in own.items() if not resharding.is_common(name)}
+        return resharding.joined(self.ranks.gather(own))
+
+    def restore(self, arrays: state.StateDict) -> None:
+        own = self.ranks.scatter([] if self.ranks.rank else resharding.parts(arrays, self.agent))
+        if collector := state.under("collector", own):
+            self._collector.restore(collector)
+            self.agent.restore(own)
+            self.first_step = int(own["loop.origin"])
+        else:  # other ranks or copies than before: episodes in progress end here, as does a rollout
+            self._adopt(own)
+            self.first_step = int(own["loop.step"])
+            self._collector.skip_episodes(self.first_step)
+        self._restore_counters(own)
