@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: run test test-slow lint bench venv
+.PHONY: run test test-slow test-aarch64 lint bench venv
 
 run: $(VENV)/.installed
 	$(BIN)/minitensor train FetchReach-v4
@@ -13,6 +13,9 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(PYTEST) -m slow
+
+test-aarch64:
+	PYTHON=$(PYTHON) tests/aarch64.sh
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
