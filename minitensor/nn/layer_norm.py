@@ -19,7 +19,9 @@ class LayerNorm(Layer):
         self.features = whole_number("features", features)
         self.eps = real_number("eps", eps)
         self.weight = Parameter(ones(features), dtype)
+        """(features,). It starts at 1."""
         self.bias = Parameter(zeros(features), dtype)
+        """(features,). It starts at 0."""
 
     def forward(self, x: Tensor) -> Tensor:
         """(..., features) to (..., features)."""

@@ -25,7 +25,9 @@ class Linear(Layer):
         self.activation = activation
         bound = self.in_features**-0.5
         self.weight = Parameter((2 * rand(out_features, in_features, dtype=dtype) - 1) * bound, dtype)
+        """(out_features, in_features). It starts uniform in ±1/√in_features, as the bias does."""
         self.bias = Parameter((2 * rand(out_features, dtype=dtype) - 1) * bound, dtype)
+        """(out_features,)"""
 
     def forward(self, x: Tensor) -> Tensor:
         """(..., in_features) to (..., out_features)."""

@@ -69,6 +69,7 @@ class Policy:
         return count in self._recorded_counts
 
     def __call__(self, observation: Any) -> Any:
+        """An action in the action space, or a batch of actions for a batch of observations."""
         vectors = self.observations.encode(observation)
         rows: Any = vectors.reshape(-1, self.observations.width)
         if self._compile or self._is_worth_recording(len(rows)):

@@ -44,7 +44,9 @@ class Actor(ABC):
 
     def __init__(self, agent: Owner, network: Layer) -> None:
         self.network = network
+        """The network that it was made with."""
         self.actions = agent.schema.actions
+        """The agent's `actions`."""
         self.epsilon: float | None = None  # the chance of a uniformly random action, if it ever takes one
         self._extras = agent.schema.extras
         self._normalizer = agent.normalizer

@@ -75,11 +75,17 @@ class Agent(ABC):
     """
 
     settings_type: ClassVar[type[AgentSettings]] = AgentSettings
-    metric_names: ClassVar[tuple[str, ...]] = ()  # the keys of what `learn` returns
+    """The frozen dataclass of its settings. Subclass it, and declare each new field with `setting`."""
+    metric_names: ClassVar[tuple[str, ...]] = ()
+    """The keys of what `learn` returns. Each becomes a column of metrics.csv."""
     action_spaces: ClassVar[tuple[str, ...]] = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
-    info_keys: ClassVar[tuple[str, ...]] = ()  # numbers in the environment's `info`, to keep with each step
-    extras: ClassVar[Mapping[str, int]] = {}  # what the actor records with each step, and the widths
-    runner: ClassVar[str] = "sync"  # which `train` uses by default
+    """The kinds of Gymnasium action space that it takes, by name."""
+    info_keys: ClassVar[tuple[str, ...]] = ()
+    """Numbers in the environment's `info` to keep with each step."""
+    extras: ClassVar[Mapping[str, int]] = {}
+    """What the actor records with each step, and the width of each."""
+    runner: ClassVar[str] = "sync"
+    """The runner that `train` uses by default: "sync", "hogwild", "queue" or "batched"."""
 
     # What `train` needs to know of a family of agents.
     run_settings: ClassVar[tuple[type[Settings], ...]] = ()  # its settings that the constructor does not take
@@ -109,6 +115,11 @@ class Agent(ABC):
 
         observations = Observations.of(observation_space)
         self.actions = actions_of(action_space)
+        """The action space, as networks see it.
+
+        `actions.outputs` is how many outputs a network needs. For choices, `actions.scores(output)` gives
+        what `Categorical` takes, and `actions.best(output)` gives the likeliest action.
+        """
         if self.actions.space not in self.action_spaces:
             raise TypeError(
                 f"{name} needs {' or '.join(self.action_spaces)} actions, and the action space is "
@@ -119,10 +130,14 @@ class Agent(ABC):
         clip = self.settings.input_clip if self.settings.normalize_inputs else float(np.finfo(np.float32).max)
         self.normalizer = NetworkInput(observations, clip, self.settings.min_std, self.settings.relative_goal)
         self.input_size = self.normalizer.width
+        """The width of a normalised observation."""
         self.action_size = self.actions.width
+        """The width of an action. Box actions lie in [−1, 1], and others are indices from 0."""
 
         self.steps = 0
+        """How many steps it has observed."""
         self.updates = 0
+        """How many updates it has made. For an on-policy agent, an update is a whole rollout."""
         self.is_lagged = False  # a runner sets it if steps may come from older weights
         self.dataset_digest = ""  # tells its demonstrations from others, if it has any
         self.last_choice = np.zeros((0, 0), np.float32)  # the actor's output in the latest `act`
@@ -139,7 +154,8 @@ class Agent(ABC):
             self._actor = self.make_actor()
             self._actor.reseed(randint(2**53).item())
         self._built_attributes = vars(self).keys() - earlier_attributes
-        self.behavior = self._actor  # the actor that explores; it may be a copy on another backend
+        self.behavior = self._actor
+        """The `Actor` that explores. It may be a copy on another backend."""
 
     def _check_roles(self, networks: Mapping[str, Network]) -> None:
         for role in networks:

@@ -143,6 +143,7 @@ class OffPolicyAgent(Agent):
             if ours != theirs:
                 raise ValueError(f"the agent has {ours}, but its replay buffer has {theirs}")
         self.replay = replay
+        """The agent's replay buffer."""
         self.schema = replay.schema
         self.writer = replay.writer
         self.needs_infos = replay.relabels

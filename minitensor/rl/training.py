@@ -20,8 +20,11 @@ class Run:
     """What `train` returns: the final policy, the rows of metrics.csv, and the run's folder."""
 
     policy: Policy
+    """The deterministic policy at the end of the run."""
     metrics: list[Metrics]
+    """A dict for each row of metrics.csv."""
     folder: Path
+    """Where the settings, metrics, checkpoint and policy were saved."""
 
 
 def train(

@@ -14,7 +14,8 @@ from minitensor.functions import where, zeros
 from minitensor.random import drawing_from, new_stream
 from minitensor.tensor import Tensor
 
-State = tuple[Tensor, ...]  # each with a row for every copy
+State = tuple[Tensor, ...]
+"""The state of a batch of environments: tensors that each have a row for every copy."""
 _TASK_STREAM = 2  # keeps its draws apart from those of an agent with the same seed
 
 
@@ -55,6 +56,7 @@ class TensorCopies:
         self._stream = new_stream(seed, _TASK_STREAM)
         self._lengths = zeros(count, "int64")
         self.state = tuple(part.copy() for part in self._starts())
+        """The `State` of all the copies."""
 
     @contextmanager
     def _drawing(self) -> Iterator[None]:
@@ -119,6 +121,7 @@ class TensorCopies:
             return self._env.observe(self.state)
 
     def reset(self) -> None:
+        """Start a new episode in every copy."""
         self._lengths[...] = 0
         for part, start in zip(self.state, self._starts(), strict=True):
             part[...] = start

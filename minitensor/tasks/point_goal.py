@@ -34,6 +34,7 @@ class PointGoal(TensorEnv):
         return ((achieved - desired) ** 2).sum(axis=-1) < self.tolerance**2
 
     def compute_reward(self, achieved_goal: Any, desired_goal: Any, info: Any) -> Any:
+        """0 within `tolerance` of the goal, and otherwise −1. It takes NumPy arrays, batched or not."""
         return self._reached(achieved_goal, desired_goal) - 1.0
 
     def start(self, count: int) -> State:

@@ -44,6 +44,7 @@ class TensorEnv(gymnasium.Env[Any, Any]):
     """
 
     max_episode_steps: int | None = None
+    """The time limit, if there is one."""
     _lone: _SingleCopy | None = None
 
     def start(self, count: int) -> State:

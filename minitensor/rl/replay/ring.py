@@ -92,6 +92,7 @@ class Replay:
             raise MemoryError(f"{needs}: {error}") from None
 
     def __len__(self) -> int:
+        """How many transitions it holds now."""
         return min(self.added, self.capacity)
 
     # Storing
