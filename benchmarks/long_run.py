@@ -7,8 +7,6 @@ python benchmarks/long_run.py checkpoint    # saving a million FetchPush transit
 from __future__ import annotations
 
 import argparse
-import contextlib
-import itertools
 import re
 import statistics
 import tempfile
@@ -18,14 +16,14 @@ from pathlib import Path
 from timing import machine
 
 import minitensor as mt
-from minitensor.envs import make
-from minitensor.envs.origin import Origin
-from minitensor.rl.collection import feeding
+from minitensor.config.run import RunSettings
+from minitensor.processes.ranks import Ranks
+from minitensor.rl.assembly import assembled
 from minitensor.rl.configuration import Configuration
-from minitensor.rl.lockstep import LockstepLoop
-from minitensor.rl.schedule import LoopSettings
-from minitensor.rl.training import make_agent
 from minitensor.runs import checkpoint
+
+TRANSITIONS = 10**6  # in the checkpoint
+EPISODE_STEPS = 50  # of FetchPush
 
 
 def mebibytes(name: str) -> float:
@@ -33,7 +31,7 @@ def mebibytes(name: str) -> float:
 
 
 def memory(out: str) -> None:
-    usual = LoopSettings().steps
+    usual = RunSettings().steps
     print("| Step | Resident MiB | Peak MiB |\n| --- | --- | --- |")
 
     def report(row: dict) -> None:
@@ -48,23 +46,26 @@ def checkpoint_cost(out: str) -> None:
     """The buffer is filled with one real episode of each copy, over and over, and not by long training."""
     rows = mt.rl.train("FetchPush-v4", steps=10_000, out=out, random_steps=0, eval_episodes=0).metrics
     a_step = (rows[-1]["seconds"] - rows[0]["seconds"]) / (rows[-1]["step"] - rows[0]["step"])
-    with make.opened("FetchPush-v4", {}) as env, contextlib.ExitStack() as stack:
-        plan = Configuration("FetchPush-v4", None, {"steps": 10**6}).plan(env, env)
-        settings, (agent, schedule) = LoopSettings.among(plan.values), make_agent(plan, env, make.spaces(env))
-        feed = stack.enter_context(feeding(agent, Origin("FetchPush-v4", {}, env), settings, schedule.every))
-        episodes = [feed.take(schedule.every) for _ in range(50 * settings.envs // schedule.every)]
-        for steps in itertools.islice(itertools.cycle(episodes), settings.steps // schedule.every):
-            agent._observe_steps(steps)
-        loop = LockstepLoop(env, agent, settings, schedule, feed)
+
+    # This drives the runner, since a Trainer's state_dict would copy the buffer, and a checkpoint does not.
+    given = Configuration("FetchPush-v4", None, {"steps": TRANSITIONS, "workers": 0})
+    with assembled(given, Ranks(), {}) as assembly, assembly.runner.running():
+        runner = assembly.runner
+        agent = runner.agent
+        stop = EPISODE_STEPS * runner.settings.envs
+        while runner.step < stop:
+            runner.advance(stop, report_at=stop)
+        episodes = agent.reusable_steps(agent.checkpoint())
+        while agent.replay.added < TRANSITIONS:
+            agent.store(episodes)
+
         times = []
         for _ in range(7):
             began = time.perf_counter()
-            checkpoint.write(Path(out), {}, loop.checkpoint(), rows)
+            checkpoint.write(Path(out), assembly.identity, runner.checkpoint(), rows)
             times.append(time.perf_counter() - began)
-    size, between = (
-        Path(out, "checkpoint.safetensors").stat().st_size / 2**20,
-        a_step * settings.checkpoint_every,
-    )
+    size = Path(out, "checkpoint.safetensors").stat().st_size / 2**20
+    between = a_step * runner.settings.checkpoint_every
     seconds = statistics.median(times)
     print(
         f"{size:.0f} MiB in {seconds:.2f} s (slowest {max(times):.2f} s), every {between:.0f} s of training"

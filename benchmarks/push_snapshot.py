@@ -24,20 +24,14 @@ NETWORKS = ("actor", "critic", "target_actor", "target_critic")
 
 
 def train() -> None:
-    agents = []
-
-    class DDPG(mt.rl.DDPG):
-        def policy(self) -> object:
-            agents[:] = [self]
-            return super().policy()
-
-    run = mt.rl.train(
-        "FetchPush-v4", DDPG, progress=True, log_every=10_000, eval_episodes=100, **RECIPE, **SIZE
-    )
-    batches = {f"batch.{at}": part.numpy() for at, part in enumerate(ready_batches(agents[0]))}
-    success = {"success": mt.Tensor(run.metrics[-1]["eval_success"]).numpy()}
+    settings = {"log_every": 10_000, "eval_episodes": 100, **RECIPE, **SIZE}
+    with mt.rl.Trainer("FetchPush-v4", "ddpg", out=True, progress=True, **settings) as trainer:
+        trainer.run_until(trainer.steps)
+    agent = trainer.agent
+    batches = {f"batch.{at}": part.numpy() for at, part in enumerate(ready_batches(agent))}
+    success = {"success": mt.Tensor(trainer.metrics[-1]["eval_success"]).numpy()}
     FILE.parent.mkdir(exist_ok=True)
-    mt.save(agents[0].state_dict() | batches | success, FILE)
+    mt.save(agent.state_dict() | batches | success, FILE)
 
 
 def load() -> tuple[mt.rl.DDPG, list[mt.Tensor], float]:
@@ -53,7 +47,7 @@ def load() -> tuple[mt.rl.DDPG, list[mt.Tensor], float]:
     for name in NETWORKS:
         network = getattr(agent, name)
         network.load_state_dict({key: saved[f"{name}.{key}"] for key in network.state_dict()})
-    agent._reward_range[...] = saved["reward_range"]
+    agent.reward_range[...] = saved["reward_range"]
     return agent, batches, float(saved["success"])
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from timing import Work, repeated
 
 import minitensor as mt
-from minitensor.rl.agents.off_policy import Transitions
 
 OBSERVATION, ACTION, BATCHES = 28, 4, 50
+FIELDS = ("observation", "action", "reward", "next_observation", "discount")
 ONE_OBSERVATION = np.ones((1, OBSERVATION), np.float32)
 # All the arithmetic of learning, with too small a step to change which activations are zero.
 STANDING_STILL = {"actor_lr": 1e-9, "critic_lr": 1e-9, "target_every": 1, "polyak": 0.995}
@@ -35,24 +35,27 @@ def filled_agent(hidden: int, batch: int, transitions: int = 10_000, **settings:
 
 
 def ready_batches(agent: mt.rl.DDPG) -> list[mt.Tensor]:
-    """The arguments of an update, normalised, each (BATCHES, batch, width)."""
+    """The FIELDS of an update, normalised, each (BATCHES, batch, width)."""
     agent.update()  # so that it knows the statistics of the inputs and the range of the rewards
     size = agent.settings.batch_size
     sample = agent.replay.sample(BATCHES * size, agent.settings.gamma)
-    inputs, next_inputs = agent._inputs(sample.state), agent._inputs(sample.next_state)
-    parts = inputs, sample.action, sample.reward, next_inputs, sample.discount
+    observation = agent.normalizer(sample.steps["observation"])
+    next_observation = agent.normalizer(sample.steps["next_observation"])
+    parts = observation, sample.action, sample.reward, next_observation, sample.discount
     return [part.copy().reshape(BATCHES, size, -1) for part in parts]
 
 
-def ddpg_update(agent: mt.rl.DDPG, batches: list[mt.Tensor]) -> Work:
-    """The agent's own update, reached through its internals so as to leave out the sampling."""
+def ddpg_update(agent: mt.rl.DDPG, batches: list[mt.Tensor], losses: mt.Tensor | None = None) -> Work:
+    """The agent's own update, without the sampling. It keeps its two latest losses in `losses`."""
     turn = mt.zeros((), "int64")
+    losses = mt.zeros(2) if losses is None else losses
 
     @mt.capture
     def update() -> None:
-        _, *losses = agent._learn(Transitions(*(part[turn] for part in batches)))
-        agent._metrics[...] = mt.stack(losses)
-        agent._move_targets()
+        fields = {name: part[turn] for name, part in zip(FIELDS, batches, strict=True)}
+        latest = agent.learn(mt.rl.Batch(**fields, weight=1.0, actor_is_due=True))
+        losses[...] = mt.stack([latest["critic_loss"], latest["actor_loss"]])
+        agent.move_targets()
         turn[...] = (turn + 1) % BATCHES
 
     return update.repeat

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 
 import minitensor as mt
-from minitensor import rl
+from minitensor import rl, state
 
 BRIEF = {"steps": 200, "hidden": [8], "random_steps": 20, "batch_size": 8, "batches_per_draw": 7}
 BRIEF |= {"update_every": 10, "log_every": 11, "eval_every": 60, "eval_episodes": 2}
@@ -21,6 +21,12 @@ def timeless(folder):
         arrays,
         Path(folder, "policy.safetensors").read_bytes(),
     )
+
+
+def replayed_steps(folder, env):
+    """What the replay buffer in a run's checkpoint holds, slot by slot, by the names of the fields."""
+    schema = rl.Replay(env.observation_space, env.action_space, capacity=1).schema
+    return schema.read(state.under("replay.steps", mt.load(Path(folder, "checkpoint.safetensors"))))
 
 
 def train_in_pieces(env, **settings):

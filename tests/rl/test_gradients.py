@@ -9,10 +9,10 @@ import minitensor as mt
 from minitensor import rl
 from minitensor.gradcheck import finite_differences
 from minitensor.nn.distributions import SquashedSample
-from minitensor.rl.agents.advantages import advantages, v_trace
-from minitensor.rl.agents.off_policy import Transitions
-from minitensor.rl.agents.on_policy import Rollout
-from minitensor.rl.agents.trpo import conjugate_gradients
+from minitensor.rl.algorithms.policy_gradient import distribution
+from minitensor.rl.algorithms.trpo import conjugate_gradients
+from minitensor.rl.losses import v_trace
+from minitensor.rl.weights import FlatWeights
 from minitensor.tensor import COPY_FLOATS_AS
 from tests.plain_spaces import Box, Discrete, MultiDiscrete
 
@@ -37,9 +37,14 @@ def draw(*shape):
 
 
 def transitions(agent):
-    action = agent._actions.at_random(ROWS).astype("float64")
-    return Transitions(
-        draw(ROWS, 3), action, draw(ROWS, 1), draw(ROWS, 3), abs(draw(ROWS, 1)), abs(draw(ROWS, 1))
+    return rl.Batch(
+        action=agent.actions.at_random(ROWS).astype("float64"),
+        observation=draw(ROWS, 3),
+        reward=draw(ROWS, 1),
+        next_observation=draw(ROWS, 3),
+        discount=abs(draw(ROWS, 1)),
+        weight=abs(draw(ROWS, 1)),
+        actor_is_due=True,
     )
 
 
@@ -72,7 +77,7 @@ def pinball(predicted, target, weight):
 
 
 def twin_loss(critic, batch, target):
-    errors = (of(q, batch.inputs, batch.action) - target for q in (critic.first, critic.second))
+    errors = (of(q, batch.observation, batch.action) - target for q in (critic.first, critic.second))
     return sum((batch.weight.numpy() * error**2).mean() for error in errors)
 
 
@@ -84,36 +89,39 @@ def test_td3():
 
     def critic_loss():
         noise = np.clip(0.6 * draw(ROWS, 2).numpy(), -0.5, 0.5)
-        action = np.clip(np.tanh(of(agent.target_actor, batch.next_inputs)) + noise, -1, 1)
+        action = np.clip(np.tanh(of(agent.target_actor, batch.next_observation)) + noise, -1, 1)
         values = [
-            of(q, batch.next_inputs, action) for q in (agent.target_critic.first, agent.target_critic.second)
+            of(q, batch.next_observation, action)
+            for q in (agent.target_critic.first, agent.target_critic.second)
         ]
         return twin_loss(
             agent.critic, batch, batch.reward.numpy() + batch.discount.numpy() * np.minimum(*values)
         )
 
     def actor_loss():
-        action = np.tanh(of(agent.actor, batch.inputs))
-        return 0.3 * (action**2).mean() - of(agent.critic.first, batch.inputs, action).mean()
+        action = np.tanh(of(agent.actor, batch.observation))
+        return 0.3 * (action**2).mean() - of(agent.critic.first, batch.observation, action).mean()
 
-    check(agent.critic, lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0], critic_loss)
-    check(agent.actor, lambda: agent._actor_gradient(batch.inputs), actor_loss, [agent.critic])
+    check(agent.critic, lambda: agent.critic_gradient(batch, agent.critic_target(batch))[0], critic_loss)
+    check(agent.actor, lambda: agent.actor_gradient(batch), actor_loss, [agent.critic])
 
 
 def test_d4pg():
     agent = precise(rl.D4PG, BOX, clip_targets=False, scale_rewards=False, action_penalty=0.0, quantiles=4)
     batch = transitions(agent)
-    following = of(agent.target_critic, batch.next_inputs, np.tanh(of(agent.target_actor, batch.next_inputs)))
+    following = of(
+        agent.target_critic, batch.next_observation, np.tanh(of(agent.target_actor, batch.next_observation))
+    )
     target = batch.reward.numpy() + batch.discount.numpy() * following
     check(
         agent.critic,
-        lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0],
-        lambda: pinball(of(agent.critic, batch.inputs, batch.action), target, batch.weight),
+        lambda: agent.critic_gradient(batch, agent.critic_target(batch))[0],
+        lambda: pinball(of(agent.critic, batch.observation, batch.action), target, batch.weight),
     )
     check(
         agent.actor,
-        lambda: agent._actor_gradient(batch.inputs),
-        lambda: -of(agent.critic, batch.inputs, np.tanh(of(agent.actor, batch.inputs))).mean(),
+        lambda: agent.actor_gradient(batch),
+        lambda: -of(agent.critic, batch.observation, np.tanh(of(agent.actor, batch.observation))).mean(),
         [agent.critic],
     )
 
@@ -132,14 +140,14 @@ def test_sac():
         return np.minimum(*values) - 0.4 * np.log(density).sum(axis=1, keepdims=True)
 
     def critic_loss():
-        following = soft_value(agent.target_critic, batch.next_inputs)
+        following = soft_value(agent.target_critic, batch.next_observation)
         return twin_loss(agent.critic, batch, batch.reward.numpy() + batch.discount.numpy() * following)
 
-    check(agent.critic, lambda: agent._critic_gradient(batch, alpha)[0], critic_loss, [agent.actor])
+    check(agent.critic, lambda: agent.critic_gradient(batch, alpha)[0], critic_loss, [agent.actor])
     check(
         agent.actor,
-        lambda: agent._actor_gradient(batch.inputs, alpha)[0],
-        lambda: -soft_value(agent.critic, batch.inputs).mean(),
+        lambda: agent.actor_gradient(batch, alpha)[0],
+        lambda: -soft_value(agent.critic, batch.observation).mean(),
         [agent.critic],
     )
 
@@ -147,7 +155,7 @@ def test_sac():
 @pytest.mark.parametrize("target", [-3.0, 3.0])
 def test_the_temperatures_gradient(target):
     agent = precise(rl.SAC, BOX, target_entropy=target)
-    before, entropy = agent.log_temperature.item(), agent._learn(transitions(agent))[3].item()
+    before, entropy = agent.log_temperature.item(), agent.learn(transitions(agent))["entropy"].item()
     assert agent.state_dict()["temperature_optimizer.0.exp_avg"] == pytest.approx(
         0.1 * (entropy - 2 * target)
     )
@@ -173,34 +181,34 @@ def test_dqn(options):
     noiseless = agent.critic.copy()
     for name, parameter in noiseless.named_parameters():
         parameter *= "spread" not in name
-    online_ranks = of(noiseless, batch.next_inputs).reshape(ROWS, -1, 3)
+    online_ranks = of(noiseless, batch.next_observation).reshape(ROWS, -1, 3)
 
     def loss():
-        following = of(agent.target_critic, batch.next_inputs).reshape(ROWS, -1, 3)
+        following = of(agent.target_critic, batch.next_observation).reshape(ROWS, -1, 3)
         best = (online_ranks if flags["double"] else following).mean(axis=1).argmax(axis=1)
         target = batch.reward.numpy() + batch.discount.numpy() * following[rows, :, best]
-        values = of(agent.critic, batch.inputs).reshape(ROWS, -1, 3)
+        values = of(agent.critic, batch.observation).reshape(ROWS, -1, 3)
         values = values[rows, :, batch.action.numpy()[:, 0].astype(int)]
         if flags["double"] or flags["distributional"]:
             return pinball(values, target, batch.weight)
         return (batch.weight.numpy() * (values - target) ** 2).mean() / 4
 
-    check(agent.critic, lambda: agent._critic_gradient(batch, agent._critic_target(batch))[0], loss)
+    check(agent.critic, lambda: agent.critic_gradient(batch, agent.critic_target(batch))[0], loss)
 
 
 def densities(agent, inputs):
     """A Gaussian's means and deviations, or each element's probabilities."""
     output = of(agent.actor, inputs)
-    if agent._actions.space == "Box":
+    if agent.actions.space == "Box":
         return output[:, :2], np.exp(output[:, 2:])
-    scores = output.reshape(ROWS, agent._actions.width, -1)
-    weights = [np.exp(scores[:, at, :count]) for at, count in enumerate(agent._actions.counts)]
+    scores = output.reshape(ROWS, agent.actions.width, -1)
+    weights = [np.exp(scores[:, at, :count]) for at, count in enumerate(agent.actions.counts)]
     return [weight / weight.sum(axis=1, keepdims=True) for weight in weights]
 
 
 def log_prob_and_entropy(agent, inputs, action):
     parts, action = densities(agent, inputs), action.numpy()
-    if agent._actions.space == "Box":
+    if agent.actions.space == "Box":
         mean, std = parts
         log_prob = -0.5 * ((action - mean) / std) ** 2 - np.log(std * np.sqrt(2 * np.pi))
         return log_prob.sum(axis=1), np.log(std * np.sqrt(2 * np.pi * np.e)).sum(axis=1)
@@ -212,11 +220,14 @@ def log_prob_and_entropy(agent, inputs, action):
 @pytest.mark.parametrize("kind", [rl.REINFORCE, rl.A2C, rl.PPO, rl.TRPO])
 def test_the_on_policy_agents(kind, actions):
     agent = precise(kind, actions, entropy_bonus=0.3, rollout=ROWS)
-    inputs, action = transitions(agent)[:2]
+    batch = transitions(agent)
+    inputs, action = batch.observation, batch.action
     old = log_prob_and_entropy(agent, inputs, action)[0] + [0.5, -0.5, 0.5, -0.5, 0.1, -0.1]
     advantage = np.array([1, 2, -1, -2, 3, -3.0])  # with those ratios, every branch of PPO's clip
-    batch = Rollout(
-        inputs, action, *(mt.Tensor(x[:, None], "float64") for x in (old, advantage)), draw(ROWS, 1)
+    batch = batch.replace(
+        log_prob=mt.Tensor(old[:, None], "float64"),
+        advantage=mt.Tensor(advantage[:, None], "float64"),
+        target=draw(ROWS, 1),
     )
 
     def actor_loss():
@@ -226,10 +237,10 @@ def test_the_on_policy_agents(kind, actions):
         objective = {rl.PPO: clipped, rl.TRPO: ratio * advantage}.get(kind, log_prob * advantage)
         return -objective.mean() - 0.3 * entropy.mean()
 
-    check(agent.actor, lambda: agent._actor_gradient(batch) or agent._metrics[1], actor_loss)
+    check(agent.actor, lambda: agent.actor_gradient(batch)["actor_loss"], actor_loss)
     check(
         agent.critic,
-        lambda: agent._critic_gradient(batch) or agent._metrics[0],
+        lambda: agent.critic_gradient(batch)["critic_loss"],
         lambda: ((of(agent.critic, inputs) - batch.target.numpy()) ** 2).mean(),
     )
 
@@ -238,28 +249,32 @@ def test_the_on_policy_agents(kind, actions):
 @pytest.mark.parametrize("options", [{}, {"activation": "relu", "layer_norm": True}])
 def test_fisher_vector_products_are_the_hessian_of_the_kl(mode, actions, options):
     agent = precise(rl.TRPO, actions, damping=0.0, rollout=ROWS, **options)
-    inputs, start = draw(ROWS, 3), mt.concat([p.reshape(-1) for p in agent.actor.parameters()])
-    old, old_policy, vector = (
-        densities(agent, inputs),
-        agent._distribution(agent.actor(inputs)),
-        draw(start.size),
-    )
+    inputs = draw(ROWS, 3)
+    weights = FlatWeights(agent.actor.parameters(), agent.backend, "float64")
+    start = weights.pack().copy()
+    vector = draw(start.size)
+
+    def policy():
+        return distribution(agent.actions, agent.actor(inputs))
+
+    old = densities(agent, inputs)
+    old_policy = policy()
 
     def kl(move):
-        agent._place(start + move)
+        weights.unpack(start + move)
         new = densities(agent, inputs)
         if actions is not BOX:
             return sum((p * np.log(p / q)).sum() for p, q in zip(old, new, strict=True)) / ROWS
         spread = (old[1] ** 2 + (old[0] - new[0]) ** 2) / (2 * new[1] ** 2)
         return (np.log(new[1] / old[1]) + spread - 0.5).sum() / ROWS
 
-    product = mode(lambda: agent._fisher_product(inputs, agent._distribution(agent.actor(inputs)), vector))()
+    product = mode(lambda: agent.fisher_product(inputs, policy(), vector))()
     for other in 1e-5 * draw(5, start.size):
         step = 1e-5 * vector
         mixed = (kl(other + step) - kl(other - step) - kl(step - other) + kl(-other - step)) / 4e-10
         assert (1e5 * other * product).sum().item() == pytest.approx(mixed, rel=1e-3, abs=1e-4)
-    expected, policy = kl(0.1 * vector), agent._distribution(agent.actor(inputs))
-    assert policy.divergence_from(old_policy).mean().item() == pytest.approx(expected)
+    expected = kl(0.1 * vector)
+    assert policy().divergence_from(old_policy).mean().item() == pytest.approx(expected)
 
 
 def test_conjugate_gradients_solve_a_system():
@@ -272,11 +287,11 @@ def test_conjugate_gradients_solve_a_system():
 
 @pytest.mark.parametrize("steps", [1, 2, 7, 64, 65])
 def test_advantages_equal_the_plain_recursion(mode, steps):
-    errors, goes_on = draw(steps, 1), mt.rand(steps - 1, 1) < 0.9
+    errors, goes_on = draw(steps, 1), mt.rand(steps, 1) < 0.9
     expected = errors.numpy()
     for t in reversed(range(steps - 1)):
         expected[t] += 0.8 * goes_on[t].item() * expected[t + 1]
-    np.testing.assert_allclose(mode(lambda: advantages(errors, goes_on, 0.8, steps))(), expected, atol=1e-12)
+    np.testing.assert_allclose(mode(lambda: rl.gae(errors, goes_on, 0.8, steps))(), expected, atol=1e-12)
 
 
 @pytest.mark.parametrize(("rho_clip", "trace_clip", "decay"), [(1, 1, 1), (2, 0.8, 0.9)])
@@ -295,7 +310,7 @@ def test_v_trace_equals_the_papers_definition(mode, rho_clip, trace_clip, decay)
         )
 
     q = [rewards[s] + gamma * (v(s + 1) if goes_on[s] else following[s]) for s in range(steps)]
-    columns = (mt.Tensor(part[:, None], "float64") for part in (errors, goes_on[:-1], ratios))
+    columns = (mt.Tensor(part[:, None], "float64") for part in (errors, goes_on, ratios))
     found = mode(lambda *parts: v_trace(*parts, gamma, decay, rho_clip, trace_clip, steps))(*columns)
     np.testing.assert_allclose(values + found[0].numpy().ravel(), list(map(v, range(steps))))
     np.testing.assert_allclose(found[1].numpy().ravel(), rho * (q - values))
@@ -303,38 +318,51 @@ def test_v_trace_equals_the_papers_definition(mode, rho_clip, trace_clip, decay)
 
 def test_v_trace_stops_at_a_time_limit_and_weighs_by_the_policy_that_acted():
     """V is the state: 1 in one episode, and 100 in the next. γ is nearly 1."""
+
+    class Watched(rl.IMPALA):
+        def learn(self, batch):
+            advantage[...] = batch.advantage
+            return {}
+
+    advantage = mt.zeros((4, 1))
     critic, unit = mt.Linear(1, 1), Box(-999, 999, 1)
     critic.weight[...], critic.bias[...] = 1, 0
-    agent = rl.IMPALA(unit, Discrete(2), critic=critic, rollout=4, gamma=1 - 1e-9, normalize_inputs=False)
-    agent._returns.count[...], agent._learn = 10**12, lambda: None
-    agent._returns.variance[...] = 1
-    agent._expect(np.log([[0.5], [0.5], [0.5], [1.0]]))  # the present policy is undecided
+    agent = Watched(unit, Discrete(2), critic=critic, rollout=4, gamma=1 - 1e-9, normalize_inputs=False)
+    agent.is_lagged = True
+    agent.returns.count[...] = 10**12
+    agent.returns.variance[...] = 1
     for state, reward, truncated in [(1, 0, False), (1, 0, True), (100, 0, False), (100, 8, False)]:
         agent.observe([state], 0, reward, [state], False, truncated)
-    agent.actor[-1].weight[...] = 0
+    agent.rollout["log_prob"] = np.log([[0.5], [0.5], [0.5], [1.0]])
+    agent.actor[-1].weight[...] = 0  # the present policy is undecided
     agent.update()
-    np.testing.assert_allclose(agent._rollout.advantage.numpy().ravel(), [0, 0, 4, 4], atol=1e-3)
+    np.testing.assert_allclose(advantage.numpy().ravel(), [0, 0, 4, 4], atol=1e-3)
 
 
 def test_ga3cs_padded_logarithm():
     agent = precise(rl.GA3C, Discrete(3), log_epsilon=0.1, entropy_bonus=0)
-    batch = Rollout(draw(ROWS, 3), agent._actions.at_random(ROWS).astype("float64"), *draw(3, ROWS, 1))
+    batch = transitions(agent).replace(advantage=draw(ROWS, 1))
 
     def loss():
-        scores = np.exp(of(agent.actor, batch.inputs))
+        scores = np.exp(of(agent.actor, batch.observation))
         taken = np.take_along_axis(scores, batch.action.numpy().astype(int), 1) / scores.sum(1, keepdims=True)
         return -np.mean(batch.advantage.numpy() * np.log(taken + 0.1))
 
-    check(agent.actor, lambda: (agent._actor_gradient(batch), agent._metrics[1])[1], loss)
+    check(agent.actor, lambda: agent.actor_gradient(batch)["actor_loss"], loss)
 
 
 @pytest.mark.parametrize(
     ("kind", "q_filter"), [(rl.DDPG, True), (rl.DDPG, False), (rl.TD3, True), (rl.D4PG, True)]
 )
 def test_the_cloning_loss(kind, q_filter):
-    agent = precise(kind, BOX, q_filter=q_filter, cloning_weight=0.7, action_penalty=0, batch_size=ROWS)
-    agent._demonstrations, agent._own_rows = True, 1
-    (inputs, shown), judge = transitions(agent)[:2], agent._judge()
+    class Shown(kind):
+        has_demonstrations = True
+
+    agent = precise(Shown, BOX, q_filter=q_filter, cloning_weight=0.7, action_penalty=0, batch_size=ROWS)
+    agent.own_rows = 1
+    batch = transitions(agent)
+    inputs, shown = batch.observation, batch.action
+    judge = agent.actors_critic()
     nudge = mt.Tensor([[0.1, 0.1], [-0.1, -0.1]])  # one way the value rises, and the other it falls
     inputs[2] = inputs[1]
     shown[1:3] = mt.tanh(agent.actor.predict(inputs[1:3])) + nudge
@@ -350,7 +378,7 @@ def test_the_cloning_loss(kind, q_filter):
 
     _, q, q_shown = parts()
     assert 0 < (q_shown > q)[1:].sum() < ROWS - 1
-    check(agent.actor, lambda: agent._actor_gradient(inputs, shown), loss, [agent.critic])
+    check(agent.actor, lambda: agent.actor_gradient(batch), loss, [agent.critic])
 
 
 @ACTION_SPACES
@@ -358,11 +386,12 @@ def test_behaviour_cloning(actions):
     agent = copy.deepcopy(
         rl.BC(STATES, actions, hidden=[4], activation="tanh"), {COPY_FLOATS_AS: np.dtype("float64")}
     )
-    inputs, action = transitions(agent)[:2]
+    batch = transitions(agent)
+    inputs, action = batch.observation, batch.action
 
     def loss():
         if actions is BOX:
             return ((of(agent.actor, inputs) - action.numpy()) ** 2).mean()
         return -log_prob_and_entropy(agent, inputs, action)[0].mean()
 
-    check(agent.actor, lambda: agent._actor_gradient(inputs, action), loss)
+    check(agent.actor, lambda: agent.actor_gradient(batch), loss)
