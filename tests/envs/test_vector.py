@@ -6,12 +6,12 @@ import pytest
 from gymnasium.spaces import Box
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
 
-from minitensor.envs.collector import NO_STEP, Collector, Place
 from minitensor.envs.evaluation import evaluate
-from minitensor.envs.steps import Columns
 from minitensor.envs.vector import as_copies
+from minitensor.rl.collect.stepper import Position, Stepper
 from minitensor.spaces.actions import actions_of
 from minitensor.spaces.observations import Observations
+from minitensor.spaces.schema import Schema
 
 
 class Counter(gymnasium.Env):
@@ -50,21 +50,24 @@ EVERY_FORM = list(itertools.product(["sync", "async", "wrapped"], AutoresetMode)
 @pytest.mark.parametrize(("kind", "mode"), EVERY_FORM)
 def test_only_real_steps_are_collected(kind, mode):
     env, lengths = counters(kind, mode, [3, 2, 1]), [3, 2, 1]
-    columns = Columns(Observations.of(Counter.observation_space), actions_of(Counter.action_space))
-    collector = Collector(as_copies(env), range(3), [Place()] * 3, columns, int)
-    block = np.empty((14, 3, columns.width), np.float32)
-    infos = [info for rows in block for info in collector.tick(idle, rows)]
+    schema = Schema(Observations.of(Counter.observation_space), actions_of(Counter.action_space))
+    stepper = Stepper(as_copies(env), idle, schema, envs=3, share=range(3), seed=0, keeps_infos=True)
+    stepper.go_to([Position()] * 3)
+    steps = stepper.collect(14)
     env.close()
-    steps = list(zip(block[block[..., columns.copy] != NO_STEP], infos, strict=True))
+    assert len(steps.infos) == len(steps)
     for copy, length in enumerate(lengths):
-        own = [(row, info) for row, info in steps if row[columns.copy] == copy]
+        own = steps.select(np.flatnonzero(steps["copy"] == copy))
         assert len(own) >= 7
-        for (row, info), count in zip(own, itertools.cycle(range(1, length + 1))):
-            assert (row[0], row[1], row[columns.reward]) == (count - 1, count, 1)
-            assert (row[columns.begins], row[columns.terminated]) == (count == 1, count == length)
-            assert info == {"count": count, "nested": {"twice": 2 * count}} | (
-                {"one": True} if count == 1 else {}
-            )
+        counts = np.arange(len(own)) % length + 1
+        np.testing.assert_array_equal(own["observation"][:, 0], counts - 1)
+        np.testing.assert_array_equal(own["next_observation"][:, 0], counts)
+        np.testing.assert_array_equal(own["reward"], 1)
+        np.testing.assert_array_equal(own["begins"], counts == 1)
+        np.testing.assert_array_equal(own["terminated"], counts == length)
+        for info, count in zip(own.infos, counts, strict=True):
+            first = {"one": True} if count == 1 else {}
+            assert info == {"count": count, "nested": {"twice": 2 * count}} | first
 
 
 @pytest.mark.parametrize(("kind", "mode"), EVERY_FORM)

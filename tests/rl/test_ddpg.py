@@ -1,3 +1,4 @@
+import copy
 import importlib.util
 
 import numpy as np
@@ -5,8 +6,8 @@ import pytest
 
 import minitensor as mt
 from minitensor.gradcheck import finite_differences
-from minitensor.rl import DDPG, HindsightReplay
-from minitensor.rl.agents.off_policy import Transitions
+from minitensor.rl import DDPG, Batch, HindsightReplay
+from minitensor.tensor import COPY_FLOATS_AS
 from tests.conftest import needs
 from tests.plain_spaces import Box, goal_spaces
 from tests.processes import ROOT, python
@@ -33,8 +34,8 @@ def filled(agent, count=40):
 )
 def test_both_whole_losses_against_finite_differences(backend, mode, observations, options):
     agent = DDPG(observations, SPACES[1], hidden=[5, 4], action_penalty=0.7, **options)
-    actor, critic = agent.actor, agent.critic = agent.actor.copy("float64"), agent.critic.copy("float64")
-    agent._policy = agent._squashed(actor)
+    agent = copy.deepcopy(agent, {COPY_FLOATS_AS: np.dtype("float64")})
+    actor, critic = agent.actor, agent.critic
     inputs, action, target = (mt.randn(6, width, dtype="float64") for width in (3, 2, 1))
 
     def critic_loss():
@@ -44,10 +45,10 @@ def test_both_whole_losses_against_finite_differences(backend, mode, observation
         chosen = mt.tanh(actor.predict(inputs))
         return (0.7 * (chosen**2).mean() - critic.predict(mt.concat([inputs, chosen], 1)).mean()).item()
 
-    assert mode(agent._actor_gradient)(inputs).item() == pytest.approx(actor_loss())
+    batch = Batch(observation=inputs, action=action, weight=1.0)
+    assert mode(lambda: agent.actor_gradient(batch))().item() == pytest.approx(actor_loss())
     assert not any(parameter.grad.any() or parameter.has_gradient for parameter in critic.parameters())
-    batch = Transitions(inputs, action, None, None, None)
-    assert mode(agent._critic_gradient)(batch, target)[0].item() == pytest.approx(critic_loss())
+    assert mode(lambda: agent.critic_gradient(batch, target))()[0].item() == pytest.approx(critic_loss())
     for network, loss in ((actor, actor_loss), (critic, critic_loss)):
         for parameter in network.parameters():
             np.testing.assert_allclose(parameter.grad, finite_differences(loss, parameter), atol=1e-7)
@@ -56,11 +57,13 @@ def test_both_whole_losses_against_finite_differences(backend, mode, observation
 def test_whole_updates_match_the_pytorch_peer(torch, backend, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     agent = filled(DDPG(*SPACES, hidden=[16, 16], batch_size=8, batches_per_draw=1, target_every=1, seed=0))
-    agent._reward_range[0] = -1
+    agent.reward_range[0] = -1
     peer = __import__("torch_ddpg").TorchDDPG(agent, fused=False)
+    fields = __import__("workloads").FIELDS
     for _ in range(30):
         losses = agent.update()
-        expected = peer.update(*(torch.from_numpy(part[0].numpy()) for part in agent._drawn[:5]))
+        saved = agent.checkpoint()  # it holds the batch that was drawn
+        expected = peer.update(*(torch.from_numpy(saved[f"work.{name}"][0]) for name in fields))
         np.testing.assert_allclose(list(losses.values()), [loss.item() for loss in expected], atol=1e-4)
     for ours, theirs in zip(agent.target_actor.parameters(), peer.target_actor.parameters(), strict=True):
         np.testing.assert_allclose(ours, theirs.detach().numpy(), atol=1e-5)
@@ -76,16 +79,17 @@ def test_whole_updates_match_the_jax_peer():
 
 
 JAX_UPDATES = """
-import jax_peers, numpy as np, workloads
+import jax_peers, minitensor as mt, numpy as np, workloads
 workloads.STANDING_STILL |= {"actor_lr": 1e-3, "critic_lr": 1e-3}
 batches = workloads.ready_batches(workloads.filled_agent(16, 8, transitions=50))
 agent = workloads.filled_agent(16, 8, transitions=1)
-agent._reward_range[0] = -1
-state, update = jax_peers.ddpg_state(agent), workloads.ddpg_update(agent, batches)
+agent.reward_range[0] = -1
+ours = mt.zeros(2)
+state, update = jax_peers.ddpg_state(agent), workloads.ddpg_update(agent, batches, ours)
 for turn in range(10):
     update(1)
     state, losses = jax_peers.ddpg_step(agent.settings, state, [part[turn].numpy() for part in batches])
-    np.testing.assert_allclose(agent._metrics, losses, atol=1e-4)
+    np.testing.assert_allclose(ours, losses, atol=1e-4)
 for layer, (weight, _) in zip(agent.target_actor, state[2], strict=True):
     np.testing.assert_allclose(layer.weight.T, weight, atol=1e-5)
 """

@@ -74,7 +74,7 @@ def test_copies_that_take_turns_keep_their_episodes_apart(ticks, capacity, strat
                 resting[copy] = False
                 continue
             resting[copy] = "rest" in event
-            replay._writer.copy, replay._writer.begins = copy, positions[copy] % 100 == 0
+            replay.writer.copy, replay.writer.begins = copy, positions[copy] % 100 == 0
             walk(replay, 1, positions[copy], end="truncated" if "end" in event else None)
             stored.append(positions[copy])
             positions[copy] = (positions[copy] // 100 + 1) * 100 if "end" in event else positions[copy] + 1

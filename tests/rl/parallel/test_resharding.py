@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import minitensor as mt
-from minitensor import rl
+from minitensor import rl, state
 from minitensor.backends import recording
-from minitensor.envs.steps import Steps
-from minitensor.processes.ranks import Ranks, Shard
-from minitensor.rl.parallel import resharding
+from minitensor.processes.ranks import Ranks
+from minitensor.rl.runners import resharding
+from minitensor.rl.shard import Shard, building_for
 from tests.toy_envs import goal_space
 
 UNIT = Box(-1, 1, (1,))
@@ -24,24 +24,28 @@ def test_no_step_is_lost_and_no_episodes_are_joined(old, ranks, turns):
     arrays, kept = {"loop.layout": np.array([len(old), 99]), "loop.step": np.array(999)}, set()
     for rank, copies in enumerate(old):
         replay = rl.HindsightReplay(goal_space(1), UNIT, lambda *_: 0, capacity=7 * copies, envs=copies)
-        columns = replay._columns
         for turn in range(turns):
-            rows = np.zeros((copies, columns.width), np.float32)
-            rows[:, columns.copy], rows[:, columns.begins] = np.arange(copies), turn % 4 == 0
-            rows[:, 0] = 1000 * rank + 100 * np.arange(copies) + turn
-            replay._extend(Steps(rows, [{"number": number} for number in rows[:, 0].tolist()]))
-            kept |= set(rows[:, 0].tolist() if turn >= turns - 7 else ())
-        prefix = f"rank.{rank}.replay" if rank else "replay"
-        arrays |= {f"{prefix}.{name}": array for name, array in replay._checkpoint().items()}
+            numbers = (1000 * rank + 100 * np.arange(copies) + turn).tolist()
+            steps = replay.schema.allocate(copies, make=np.zeros)
+            steps["copy"] = np.arange(copies)
+            steps["begins"] = turn % 4 == 0
+            steps["observation"][:, 0] = numbers
+            steps.infos = [{"number": number} for number in numbers]
+            replay.extend(steps)
+            kept |= set(numbers if turn >= turns - 7 else ())
+        arrays |= state.prefixed(f"rank.{rank}.replay" if rank else "replay", replay.checkpoint())
 
     group, found = Ranks(), []
     group.size = ranks
-    for part in resharding.parts(arrays, Shard(group, ranks + 2), replay):
-        rows, infos = resharding.steps_in(part)
-        assert [info["number"] for info in infos or ()] == rows[:, 0].tolist()
-        found += rows[:, 0].tolist()
-        for copy in np.unique(rows[:, columns.copy]):
-            numbers, begins = rows[rows[:, columns.copy] == copy][:, [0, columns.begins]].T
+    with building_for(Shard(group, ranks + 2)):
+        agent = rl.DDPG(goal_space(1), UNIT, replay, hidden=[], batches_per_draw=1)
+    for part in resharding.parts(arrays, agent):
+        steps = resharding.dealt_steps(part, agent.schema)
+        assert [info["number"] for info in steps.infos or ()] == steps["observation"][:, 0].tolist()
+        found += steps["observation"][:, 0].tolist()
+        for copy in np.unique(steps["copy"]):
+            own = steps.select(np.flatnonzero(steps["copy"] == copy))
+            numbers, begins = own["observation"][:, 0], own["begins"]
             goes_on = (np.diff(numbers) == 1) & (numbers[1:] % 4 != 0)
             np.testing.assert_array_equal(begins == 0, [False, *goes_on])
             assert len(numbers) <= -(-len(kept) // (ranks + 2))
