@@ -1,5 +1,6 @@
 """A3C, IMPALA and GA3C on one machine, and their parts."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -15,22 +16,21 @@ from gymnasium.spaces import Box, Discrete
 
 import minitensor as mt
 from minitensor import rl
-from minitensor.envs.steps import Steps
+from minitensor.processes.group import ProcessGroup
 from minitensor.processes.workers import WorkerError
-from minitensor.rl.parallel.crew import Crew
-from minitensor.rl.parallel.pieces import Piece, PieceQueue
-from minitensor.rl.parallel.predictions import Predictions
-from minitensor.rl.parallel.shared_model import Replica, table_to_learn_in
-from minitensor.rl.parallel.tuner import Tuner
+from minitensor.rl.runners.predictions import Predictions
+from minitensor.rl.runners.shared_model import Replica, shared_table
+from minitensor.rl.runners.trajectories import Trajectory, TrajectoryQueue
+from minitensor.rl.runners.tuner import Tuner
 from tests.grid_model import shortfall
 from tests.processes import environment, is_running, wait_until
 from tests.toy_envs import Point, Target
 
-CREWS = pytest.mark.parametrize("algo", ["a3c", "impala", "ga3c"])
+EACH_AGENT = pytest.mark.parametrize("algo", ["a3c", "impala", "ga3c"])
 UNIT = Box(-1, 1, (1,))
 
 
-@CREWS
+@EACH_AGENT
 @pytest.mark.slow
 def test_each_solves_the_grid_world(algo):
     steps = 40_000 if algo == "ga3c" else 200_000  # its simulators step one copy at a time
@@ -39,7 +39,7 @@ def test_each_solves_the_grid_world(algo):
     assert max(row["lag"] or 0 for row in run.metrics) > 0
 
 
-@CREWS
+@EACH_AGENT
 @pytest.mark.slow
 def test_each_learns_box_actions_and_goes_on_with_other_workers(algo):
     settings = {"rollout": 32, "hidden": [16], "actor_lr": 3e-3, "out": "run", "eval_every": 3000}
@@ -94,16 +94,19 @@ class Ticking(Target):
 
 
 def test_a3c_workers_do_not_wait_for_a_slow_one():
-    leader = os.getpid()
+    """The first worker to step is the fast one. The other waits until that one has taken 1000 steps."""
 
     class Uneven(Ticking):
         def step(self, action):
-            if os.getpid() != leader:
-                wait_until(lambda: Path(f"steps-{leader}").exists())
-                wait_until(lambda: Path(f"steps-{leader}").stat().st_size >= 1000)
+            own = Path(f"steps-{os.getpid()}")
+            with contextlib.suppress(FileExistsError):
+                Path("fast").symlink_to(own)
+            if Path("fast").readlink() != own:
+                wait_until(lambda: Path("fast").exists() and Path("fast").stat().st_size >= 1000)
             return super().step(action)
 
     assert rl.train(Uneven, "a3c", 3000, workers=2, rollout=8, eval_episodes=0).metrics[-1]["step"] == 3000
+    assert len(list(Path().glob("steps-*"))) == 2
 
 
 def test_impala_actors_play_on_while_the_learner_is_stuck():
@@ -154,7 +157,7 @@ def test_the_tuner_keeps_what_raises_throughput():
 
 
 def test_waiting_requests_are_answered_in_one_batch():
-    predictions, answers, batches = Predictions(6, 2, rl.A2C(UNIT, UNIT)._columns), {}, []
+    predictions, answers, batches = Predictions(6, 2, rl.A2C(UNIT, UNIT).schema), {}, []
 
     def ask(member):
         answers[member] = predictions.ask(member, np.full((1 + member % 2, 1), member)).ravel().tolist()
@@ -162,7 +165,7 @@ def test_waiting_requests_are_answered_in_one_batch():
     askers = [threading.Thread(target=ask, args=(member,)) for member in (1, 2, 5)]
     for asker in askers:
         asker.start()
-    wait_until(lambda: predictions._states[[1, 2, 5], 0].all())
+    wait_until(lambda: predictions._observations[[1, 2, 5], 0].all())
     while len(answers) < 3:
         time.sleep(0.2)  # for their tickets
         if len(answers) < 3:
@@ -175,23 +178,33 @@ def test_waiting_requests_are_answered_in_one_batch():
 
 
 def test_the_queue_is_bounded_and_fair():
-    actors = PieceQueue(Crew(3, 1), depth=2, most_rows=3, width=2)
-    learner = object.__new__(PieceQueue)  # as after a fork
-    vars(learner).update(vars(actors), _own_counts=np.zeros(3, np.int64))
-    offers = [(member, count) for member in (1, 2) for count in (1, 2, 3)]
-    accepted = [actors.offer(m, Piece(np.full((n, 2), m), 10 * m + n)) for m, n in offers]
+    def trajectory(member, length):
+        steps = schema.allocate(length)
+        steps.tables["float32"][...] = member
+        return Trajectory(steps, updates=10 * member + length)
+
+    schema = rl.A2C(UNIT, UNIT).schema
+    group = ProcessGroup(3, 1)
+    tables = []
+    group.table = lambda *shape: tables.append(ProcessGroup.table(group, *shape)) or tables[-1]
+    actors = TrajectoryQueue(group, schema, depth=2, most_steps=3)
+    group.table = lambda *shape: tables.pop(0)  # the same tables and counts of its own, as after a fork
+    learner = TrajectoryQueue(group, schema, depth=2, most_steps=3)
+
+    accepted = [actors.offer(member, trajectory(member, length)) for member in (1, 2) for length in (1, 2, 3)]
     assert accepted == [True, True, False] * 2
     taken = [learner.take() for _ in range(4)]
-    assert [(piece.updates, piece.rows.tolist()) for piece in taken] == [
-        (10 * m + n, [[m, m]] * n) for n in (1, 2) for m in (1, 2)
-    ]
+    expected = [trajectory(member, length) for length in (1, 2) for member in (1, 2)]
+    for found, offered in zip(taken, expected, strict=True):
+        assert found.updates == offered.updates
+        assert found.steps.tables["float32"].tolist() == offered.steps.tables["float32"].tolist()
     assert learner.take() is None
     assert actors.offer(1, taken[0])
 
 
 def test_workers_add_their_changes_to_shared_weights_and_statistics():
     agents = [rl.A3C(UNIT, UNIT, rollout=8, hidden=[3], seed=seed) for seed in range(3)]
-    table = table_to_learn_in(Crew(2, 1), agents[0])
+    table = shared_table(ProcessGroup(2, 1), agents[0])
     replicas = [Replica(table, agent, keeps_statistics=not at) for at, agent in enumerate(agents)]
     replicas[0].publish()
     for replica in replicas:
@@ -217,14 +230,20 @@ def test_workers_add_their_changes_to_shared_weights_and_statistics():
 
 
 def test_each_update_takes_the_next_slice_over_the_last_few_rollouts():
-    agent, seen = rl.IMPALA(Box(0, 99, (2,)), Discrete(2), rollout=12, slices=3, normalize_inputs=False), []
-    agent._learn = lambda: seen.append(agent._rollout.inputs.tolist())
+    class Watched(rl.IMPALA):
+        def learn(self, batch):
+            observations[...] = batch.observation
+            return {}
+
+    observations, seen = mt.zeros((12, 2)), []
+    agent = Watched(Box(0, 99, (2,)), Discrete(2), rollout=12, slices=3, normalize_inputs=False)
     for first in range(0, 10, 2):
-        rows = np.zeros((2, 6, agent._columns.width), np.float32)
-        rows[..., 0] = rows[..., agent._columns.copy] = np.arange(6)
-        rows[..., 1] = [[first], [first + 1]]
-        agent._observe_steps(Steps(rows.reshape(12, -1)))
-        agent.update()
+        steps = agent.schema.allocate(2, 6, make=np.zeros)
+        steps["observation"][..., 0] = steps["copy"] = np.arange(6)
+        steps["observation"][..., 1] = [[first], [first + 1]]
+        agent.store(steps.reshape(12))
+        if agent.update():
+            seen.append(observations.tolist())
     assert seen == [
         [[copy, turn] for copy in (part, part + 3) for turn in range(first, first + 6)]
         for part, first in [(2, 0), (0, 2), (1, 4)]
@@ -251,7 +270,7 @@ def test_settings_that_do_not_fit_are_refused(settings, message):
         rl.train(Target, **settings)
 
 
-@CREWS
+@EACH_AGENT
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("raise", "the arm fell off"), ("die", "killed by signal 9"), ("hang", "not finished")],
@@ -287,7 +306,7 @@ def test_a_thread_that_fails_ends_the_run(method):
         rl.train(Target, type("Broken", (rl.GA3C,), {method: lambda *_: 1 // 0}), workers=2)
 
 
-@CREWS
+@EACH_AGENT
 def test_ctrl_c_saves_the_run_and_leaves_no_process(algo):
     command = [sys.executable, "-m", "minitensor", "train", "tests.mpi_jobs:Failing", f"--algo={algo}"]
     command += ["--out=run", "--steps=1e8", "--set=workers=2", "--set=eval_every=300"]
