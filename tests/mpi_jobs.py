@@ -12,12 +12,10 @@ from threadpoolctl import threadpool_info
 
 import minitensor as mt
 from minitensor import rl
-from minitensor.envs.steps import Steps
 from minitensor.processes.launcher import joined, launched
-from minitensor.processes.ranks import Shard, building_for
-from minitensor.rl.agents import sac
-from minitensor.rl.agents.off_policy import OffPolicyAgent, Transitions
-from minitensor.rl.algorithms import ALGORITHMS, names_of
+from minitensor.rl.algorithms import sac
+from minitensor.rl.registry import ALGORITHMS, defaults_of
+from minitensor.rl.shard import Shard, building_for
 from tests.runs import BRIEF, timeless
 from tests.toy_envs import Point
 
@@ -35,20 +33,24 @@ def everyones(**arrays):
 
 def update_on(agent, copies):
     """One update from these copies' part of some steps that every rank knows."""
-    random, columns = np.random.default_rng(0), agent._columns
-    rows = random.normal(5, 2, (TURNS, ENVS, columns.width)).astype(np.float32)
-    rows[..., columns.action] = random.integers(2, size=(TURNS, ENVS, agent._actions.width))
-    rows[..., columns.terminated :] = random.random((TURNS, ENVS, 5)) < 0.2
-    rows[..., columns.copy] = np.arange(ENVS) - copies.start
-    rows = rows[:, copies.start : copies.stop].reshape(-1, columns.width)
-    if not isinstance(agent, OffPolicyAgent):
-        agent._observe_steps(Steps(rows))
+    random = np.random.default_rng(0)
+    steps = agent.schema.allocate(
+        TURNS, ENVS, make=lambda shape, kind: random.normal(5, 2, shape).astype(kind)
+    )
+    steps["action"] = random.integers(2, size=(TURNS, ENVS, agent.action_size))
+    steps.together(("terminated", "copy"))[...] = random.random((TURNS, ENVS, 5)) < 0.2
+    steps["copy"] = np.arange(ENVS) - copies.start
+    steps = steps.select(np.s_[:, copies.start : copies.stop]).reshape(-1)
+    if not agent.has_replay:
+        agent.store(steps)
         agent.update()
         return
-    agent._inputs.update(mt.Tensor(rows[:, columns.state]), agent._shard.moments)
-    agent._reward_range[...] = [-9, 9]
-    parts = columns.state, columns.action, [columns.reward], columns.next_state, [columns.begins]
-    mt.capture(agent._learn)(Transitions(*(mt.Tensor(rows[:, part]) for part in parts)))
+    agent.normalizer.update(mt.Tensor(steps["observation"]), agent.shard.moments)
+    agent.reward_range[...] = [-9, 9]
+    fields = {name: steps[name] for name in ("observation", "action", "reward", "next_observation")}
+    fields["discount"] = steps["begins"]
+    fields = {name: mt.Tensor(values.reshape(len(steps), -1)) for name, values in fields.items()}
+    mt.capture(lambda: agent.learn(rl.Batch(**fields, weight=1.0, actor_is_due=True)))()
 
 
 def gradients():
@@ -59,7 +61,7 @@ def gradients():
             kind, shard = ALGORITHMS[algo], Shard(ranks, ENVS)
             settings = {"hidden": [5], "batch_size": ENVS * TURNS, "rollout": ENVS * TURNS, "epochs": 2}
             settings |= {"target_noise": 0, "max_grad_norm": 0.05, "cg_steps": 3}
-            settings = {name: value for name, value in settings.items() if name in names_of(kind)}
+            settings = {name: value for name, value in settings.items() if name in defaults_of(kind)}
             spaces = Box(-9, 9, (3,)), Discrete(2) if algo in ("dqn", "a2c") else Box(-1, 1, (2,))
             alone = kind(*spaces, seed=0, **settings)
             with building_for(shard):
@@ -74,17 +76,12 @@ def gradients():
 
 
 def trained(env, algo, **settings):
-    agents = []
-
-    class Kept(ALGORITHMS[algo]):
-        def policy(self):
-            agents.append(self)
-            return super().policy()
-
-    settings = {
-        name: value for name, value in (BRIEF | settings).items() if name in [*names_of(Kept), "out", "mpi"]
-    }
-    return rl.train(env, Kept, **settings), agents[-1]
+    """A Trainer that has come to its end, and its agent."""
+    names = [*defaults_of(ALGORITHMS[algo]), "out", "mpi"]
+    settings = {name: value for name, value in (BRIEF | settings).items() if name in names}
+    with rl.Trainer(env, algo, **{"out": True} | settings) as trainer:
+        trainer.run_until(trainer.steps)
+    return trainer, trainer.agent
 
 
 def whole_runs():
@@ -107,7 +104,7 @@ def whole_runs():
             lone, its = trained(env, algo, out=f"{algo}-alone", mpi=False, **settings)
             counts = ["step", "updates", *["episodes"] * (env is Point)]
             assert [run.metrics[-1][name] for name in counts] == [lone.metrics[-1][name] for name in counts]
-            seen = [one._inputs.observation.count.item() for one in (agent, its)]
+            seen = [one.normalizer.observation.count.item() for one in (agent, its)]
             assert 0 <= seen[0] - seen[1] < ENVS or "buffer_size" in settings
             assert run.metrics[-1]["communication_seconds"] > lone.metrics[-1]["communication_seconds"] == 0
 
@@ -153,7 +150,7 @@ def made_environments():
     assert RANK or run.metrics[-1]["eval_return"] < 0
 
 
-def crews():
+def asynchronous():
     for algo in ("a3c", "impala"):
         run = rl.train(
             "minitensor/GridWorld-v0", algo, steps=100_000, decay_steps=100_000, out=algo, eval_every=30_000

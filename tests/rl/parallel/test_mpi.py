@@ -51,7 +51,7 @@ def test_ranks_give_the_one_rank_gradient_stay_identical_and_resume(mpiexec, ran
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_asynchronous_ranks_solve_the_grid_world(mpiexec, ranks):
-    passes(mpiexec, "-n", ranks, sys.executable, "-m", "tests.mpi_jobs", "crews")
+    passes(mpiexec, "-n", ranks, sys.executable, "-m", "tests.mpi_jobs", "asynchronous")
     for algo in ("a3c", "impala"):
         assert shortfall(mt.load_policy(algo)) < 0.1
 
@@ -61,7 +61,8 @@ def test_a_run_goes_on_with_any_number_of_ranks_and_learns(mpiexec):
     for ranks, steps in [(1, 1105), (4, 1510), (2, 4000)]:
         text = passes(mpiexec, "-n", ranks, *command, f"--steps={steps}")
         assert text.count("DDPG+HER on") == text.count("To score it") == 1
-        tables = [rows for name, rows in mt.load("run/checkpoint.safetensors").items() if "table" in name]
+        saved = mt.load("run/checkpoint.safetensors")
+        tables = [rows for name, rows in saved.items() if name.endswith("replay.steps.float32")]
         assert len(tables) == ranks
         assert 0 <= sum(map(len, tables)) - steps < ranks
     metrics = read_metrics(Path("run"))
@@ -193,7 +194,7 @@ def two_hosts():
 
 def test_a_job_across_two_hosts(mpiexec, two_hosts):
     on_the_first, options, bytes_sent = two_hosts
-    jobs = sys.executable, "-m", "tests.mpi_jobs", "gradients", "pieces", "crews"
+    jobs = sys.executable, "-m", "tests.mpi_jobs", "gradients", "pieces", "asynchronous"
     passes(*on_the_first, mpiexec, *options, "-n", 2, *jobs)
     assert bytes_sent() > 10**7  # A3C's changes to the weights went over the cable, not through memory
     for algo in ("a3c", "impala"):
