@@ -1,4 +1,4 @@
-"""The examples, and the code in the docs, run as a user would run them."""
+"""The examples run as a user would run them."""
 
 import re
 
@@ -39,10 +39,3 @@ def test_tensor_env(tmp_path):
 @pytest.mark.slow
 def test_pick_and_place():
     assert output("examples/pick_and_place.py").startswith("10 of 10")
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/rl.md", "docs/tasks.md"])
-def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    output("-c", "\n".join(blocks), cwd=tmp_path)

@@ -13,9 +13,9 @@ from minitensor.parameter import Parameter
 class Adam(Optimizer):
     """With g = gradient + weight_decay · p, at a parameter's step t:
 
-    m = β₁ m + (1 − β₁) g
-    v = β₂ v + (1 − β₂) g²
-    p = p − lr · m / (1 − β₁ᵗ) / (√(v / (1 − β₂ᵗ)) + eps)
+        m = β₁ m + (1 − β₁) g
+        v = β₂ v + (1 − β₂) g²
+        p = p − lr · m / (1 − β₁ᵗ) / (√(v / (1 − β₂ᵗ)) + eps)
 
     `amsgrad` divides by the largest v so far. `decoupled_weight_decay` shrinks p directly (AdamW).
     """

@@ -80,6 +80,9 @@ class OffPolicyAgent(Agent):
     first_update_settings = "random_steps, update_every"
     counter_names = (*Agent.counter_names, "updated_at")
 
+    replay: Replay
+    """The agent's replay buffer."""
+
     def __init__(
         self,
         observation_space: Any,
@@ -143,7 +146,6 @@ class OffPolicyAgent(Agent):
             if ours != theirs:
                 raise ValueError(f"the agent has {ours}, but its replay buffer has {theirs}")
         self.replay = replay
-        """The agent's replay buffer."""
         self.schema = replay.schema
         self.writer = replay.writer
         self.needs_infos = replay.relabels
