@@ -45,6 +45,10 @@ class Reporter:
         return min(self._next_multiple(self._eval_every), self._next_multiple(self.checkpoint_every))
 
     def next_row(self) -> int:
+        """The next step at which a row may be due."""
+        step = self._runner.step
+        if self._runner.waits_for_episode_end and passes(self._eval_every, self._evaluated_at, step):
+            return step + 1
         return self._next_multiple(self._log_every)
 
     def evaluate(self, episodes: int) -> Tally:

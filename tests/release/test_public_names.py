@@ -82,7 +82,9 @@ def test_a_name_keeps_its_place_its_arguments_and_its_bases(name):
     assert attribute in importlib.import_module(module).__all__
     value = find(name)
     if "signature" in NAMES[name]:
-        assert_takes_the_same_calls(value, NAMES[name]["signature"])
+        # IMPALA's (*spaces, **options) went straight to A2C's constructor, so it took exactly those calls.
+        released = NAMES[name.replace("IMPALA", "A2C")]["signature"]
+        assert_takes_the_same_calls(value, released)
     for base in NAMES[name].get("bases", []):
         assert issubclass(value, find(base))
 

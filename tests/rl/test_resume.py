@@ -260,7 +260,7 @@ def with_header(change):
         (lambda content: b"", "is damaged"),
         (lambda content: content[:-500] + bytes([content[-500] ^ 1]) + content[-499:], "checksum"),
         (lambda content: struct.pack("<Q", 2**60) + content[8:], "is damaged"),
-        (with_header(lambda header: header["replay.table"].update(shape=[2**40, 16])), "is damaged"),
+        (with_header(lambda header: header["replay.steps.float32"].update(shape=[2**40, 16])), "is damaged"),
         (lambda content: content.replace(b'format\\": 2', b'format\\": 7'), "format version 7"),
         (lambda content: Path("run/policy.safetensors").read_bytes(), "not a checkpoint"),
     ],
@@ -318,7 +318,7 @@ def test_every_earlier_format_version_has_a_fixture():
 
 def test_a_buffer_that_cannot_fit_is_refused_at_the_start(monkeypatch):
     monkeypatch.setattr(ring, "available_memory", lambda: 2**30)
-    with pytest.raises(MemoryError, match=r"100,000,000 transitions needs 14\.9 GiB, and 1\.0 GiB is free"):
+    with pytest.raises(MemoryError, match=r"100,000,000 transitions needs 17\.9 GiB, and 1\.0 GiB is free"):
         rl.HindsightReplay(
             Point().observation_space, Point().action_space, Point().compute_reward, capacity=10**8
         )

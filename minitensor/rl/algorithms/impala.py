@@ -14,6 +14,7 @@ from minitensor.config.settings import defaults, setting
 from minitensor.functions import exp, ones_like, where, zeros
 from minitensor.rl.algorithms.a2c import A2C
 from minitensor.rl.algorithms.a3c import A3CSettings
+from minitensor.rl.algorithms.policy_gradient import distribution
 from minitensor.rl.batch import Batch
 from minitensor.rl.losses import v_trace
 from minitensor.tensor import Tensor
@@ -84,12 +85,20 @@ class IMPALA(A2C):
                 f"slices={slices} needs a multiple of {slices} copies that all step at "
                 f"every turn, and there are {count}: set envs"
             )
+        if np.isnan(self.rollout["log_prob"].numpy()).any():
+            self._fill_in_log_probs()
         newest = self._rollouts % slices
         oldest_first = np.roll(np.arange(slices * steps), -(newest + 1) * steps)
         self._recorded_swap(np.array([newest]), oldest_first[newest::slices])  # type: ignore[arg-type]
         self._rollouts += 1
         if self._rollouts < slices:  # the history is not full yet
             self.filled = 0
+
+    def _fill_in_log_probs(self) -> None:
+        """For actions that came with none. The weights have not changed since they were taken."""
+        with self.own_context():
+            output = self.actor.predict(self.normalizer(self.rollout["observation"]))
+            self.rollout["log_prob"] = distribution(self.actions, output).log_prob(self.rollout["action"])
 
     def _swap(self, newest: Tensor, chosen: Tensor) -> None:
         """Put the rollout in the history, and make the `chosen` steps of the history the rollout."""

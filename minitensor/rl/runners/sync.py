@@ -47,7 +47,6 @@ class SyncRunner(Runner):
         self._shard = agent.shard
         self._actor = actor_of(agent)
         self._collector = Collector(agent.schema)
-        self._evaluation_waits = False
         self._has_warned = False  # of an evaluation that waits
         self.workers = self._count_workers()
         if not self._shard.is_whole:  # each rank drew weights of its own
@@ -102,6 +101,7 @@ class SyncRunner(Runner):
             open_collector = functools.partial(collecting, is_alone=self._shard.is_whole)
         opened = open_collector(self._actor, agent.schema, self.origin, settings, round_steps, **options)
         with opened as self._collector:
+            self.waits_for_episode_end = self._collector.waits_for_episode_end
             yield
 
     def advance(self, stop: int, report_at: int) -> None:
@@ -126,8 +126,6 @@ class SyncRunner(Runner):
 
     def _steps_until(self, stop: int) -> int:
         """How many steps can be collected before something else must happen."""
-        if self._evaluation_waits and self._collector.waits_for_episode_end:
-            return 1
         every = self.agent.update_every
         count = min(stop - self.step, every - (self.step - self.first_step) % every)
         if self.step < self.agent.warm_up_steps:
@@ -160,10 +158,10 @@ class SyncRunner(Runner):
             self.ranks.seconds = 0
 
     def pause(self, must: bool, eval_every: int) -> bool:
-        self._evaluation_waits = not self._collector.pause(must)
-        if self._evaluation_waits and not self._has_warned:
+        has_paused = self._collector.pause(must)
+        if not (has_paused or self._has_warned):
             self._has_warned = warn_if_overdue(self.origin.env, eval_every, self._collector.longest_episode())
-        return not self._evaluation_waits
+        return has_paused
 
     def change(self, settings: Mapping[str, float], envs: Iterable[EnvChange]) -> None:
         self.agent.retune(**settings)
