@@ -13,8 +13,8 @@ from minitensor.config.run import RunSettings
 from minitensor.datasets.demonstrations import recorded_on
 from minitensor.envs import make
 from minitensor.envs.episodes import construction_seed
+from minitensor.envs.factory import EnvFactory
 from minitensor.envs.goal_functions import goal_functions
-from minitensor.envs.origin import Origin
 from minitensor.envs.wrappers import statistics_warning
 from minitensor.processes.ranks import Ranks
 from minitensor.rl.agent import Agent, Task
@@ -43,16 +43,16 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
     source = given.required_env()
     seed = construction_seed(given.seed, 0)
     with make.opened(source, given.arguments, seed) as env, make.one_copy(env) as single:
-        origin = Origin(source, given.arguments, env)
+        factory = EnvFactory(source, given.arguments, env)
         statistics = make.statistics_wrappers(env, single)
         for wrapper, scaled in statistics.items():
             warnings.warn(statistics_warning(wrapper, scaled), stacklevel=2)
 
         plan = given.plan(env, single)
         workers = given.execution["workers"]
-        runner_class, layout = choose_layout(plan.runner, plan.values, plan.named, origin, ranks, workers)
-        _check_memory(plan._replace(values=layout.values), layout, origin, bool(networks))
-        agent = _make_agent(plan, layout, runner_class.shard_of(layout), origin, single, networks)
+        runner_class, layout = choose_layout(plan.runner, plan.values, plan.named, factory, ranks, workers)
+        _check_memory(plan._replace(values=layout.values), layout, factory, bool(networks))
+        agent = _make_agent(plan, layout, runner_class.shard_of(layout), factory, single, networks)
         _show_demonstrations(agent, given.demos, plan.env_name)
 
         saved = given.saved(agent.backend.name, plan, agent.settings)
@@ -63,31 +63,31 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
             settings["demonstrations"] = agent.dataset_digest
         spaces = resuming.describe_spaces(*make.spaces(env))
         identity = Identity(settings, spaces, resuming.describe_spec(env, single))
-        yield Assembly(plan, runner_class(agent, origin, layout), saved, identity, statistics)
+        yield Assembly(plan, runner_class(agent, factory, layout), saved, identity, statistics)
 
 
-def _check_memory(plan: Plan, layout: Layout, origin: Origin, has_own_networks: bool) -> None:
+def _check_memory(plan: Plan, layout: Layout, factory: EnvFactory, has_own_networks: bool) -> None:
     settings = plan.all_values() | {"workers": layout.workers}
     if has_own_networks:
         del settings["hidden"]
-    observation_space, action_space = make.spaces(origin.env)
+    observation_space, action_space = make.spaces(factory.env)
     check_memory(
         settings,
         Observations.of(observation_space).width,
         actions_of(action_space).width,
         ranks=layout.ranks.size,
         on_host=selection.current().is_host,
-        python_envs=origin.can_copy and not make.tensor_env(origin.env),
+        python_envs=factory.can_copy and not make.tensor_env(factory.env),
     )
 
 
 def _make_agent(
-    plan: Plan, layout: Layout, shard: Shard, origin: Origin, single: Any, networks: Mapping[str, Any]
+    plan: Plan, layout: Layout, shard: Shard, factory: EnvFactory, single: Any, networks: Mapping[str, Any]
 ) -> Agent:
     settings = own_settings(RunSettings.among(layout.values), shard)
     spare_steps = 0 if shard.is_whole else shard.envs  # a resumed rank may be a turn ahead
     task = Task(
-        spaces=make.spaces(origin.env),
+        spaces=make.spaces(factory.env),
         goal_functions=lambda: goal_functions(single),
         seed=settings.seed,
         steps=shard.steps_by(settings.steps + spare_steps),

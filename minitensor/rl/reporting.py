@@ -56,7 +56,7 @@ class Reporter:
         runner = self._runner
         own = share_of(episodes, runner.ranks.rank, runner.ranks.size)
         policy = functools.partial(runner.agent.act, explore=False)
-        played = evaluate(runner.origin.env, policy, len(own), own.start)
+        played = evaluate(runner.factory.env, policy, len(own), own.start)
         tally = Tally(*runner.ranks.total(Tally.of(played)))
         runner.resume_clock()
         return tally

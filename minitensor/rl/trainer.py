@@ -181,7 +181,7 @@ class Trainer:
     @property
     def env(self) -> make.AnyEnv:
         """The environment that evaluation uses."""
-        return self._runner.origin.env
+        return self._runner.factory.env
 
     @property
     def step(self) -> int:

@@ -16,13 +16,13 @@ import numpy as np
 import pytest
 import threadpoolctl
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
+from minitensor.rl.collection import count_workers
 
 import minitensor as mt
 from minitensor import rl
 from minitensor.envs.evaluation import evaluate
 from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.processes.workers import Workers
-from minitensor.rl.collection import count_workers
 from tests.processes import environment
 from tests.runs import BRIEF, FLAGS, timeless, train_in_pieces
 from tests.toy_envs import Chatty, Faulty, Point, Target

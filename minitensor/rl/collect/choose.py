@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from minitensor.config.run import RunSettings
 from minitensor.envs import make
-from minitensor.envs.origin import Origin, construction_seeds
+from minitensor.envs.factory import EnvFactory, construction_seeds
 from minitensor.envs.vector import as_copies
 from minitensor.rl.actor import Actor
 from minitensor.rl.collect.collector import Collector
@@ -35,7 +35,7 @@ def _most_turns(settings: RunSettings, round_steps: int, collects_ahead: bool) -
 def collecting(
     actor: Choose,
     schema: Schema,
-    origin: Origin,
+    factory: EnvFactory,
     settings: RunSettings,
     round_steps: int,
     *,
@@ -50,19 +50,19 @@ def collecting(
     """
     envs = settings.envs
     most_turns = _most_turns(settings, round_steps, collects_ahead)
-    if isinstance(actor, Actor) and is_recorded(actor, schema, origin.env):
-        yield RecordedCollector(actor, schema, origin.env, envs, settings.seed, most_turns)
+    if isinstance(actor, Actor) and is_recorded(actor, schema, factory.env):
+        yield RecordedCollector(actor, schema, factory.env, envs, settings.seed, most_turns)
         return
 
     seeds = construction_seeds(settings.seed, envs)
-    shares_env = not origin.can_copy or (envs == 1 and is_alone)
+    shares_env = not factory.can_copy or (envs == 1 and is_alone)
     with contextlib.ExitStack() as stack:
-        copies = as_copies(origin.env) if shares_env else stack.enter_context(origin.copies(envs, seeds))
-        if not (copies.seeds_each_episode or make.is_made(origin.source)):
+        copies = as_copies(factory.env) if shares_env else stack.enter_context(factory.copies(envs, seeds))
+        if not (copies.seeds_each_episode or make.is_made(factory.source)):
             # Evaluation would end its episodes for good, so training gets a second one.
-            second = stack.enter_context(make.opened(origin.source, origin.arguments, seeds[0]))
+            second = stack.enter_context(make.opened(factory.source, factory.arguments, seeds[0]))
             copies = as_copies(second)
-            shares_env = second is origin.env
+            shares_env = second is factory.env
         stepper = Stepper(
             copies,
             actor,
@@ -83,7 +83,7 @@ def collecting(
 def collecting_in_workers(
     actor: AnyActor,
     schema: Schema,
-    origin: Origin,
+    factory: EnvFactory,
     settings: RunSettings,
     round_steps: int,
     *,
@@ -94,7 +94,7 @@ def collecting_in_workers(
     collector = WorkerCollector(
         actor,
         schema,
-        origin,
+        factory,
         settings,
         workers=workers,
         most_turns=_most_turns(settings, round_steps, collects_ahead),

@@ -10,7 +10,7 @@ from typing import Any
 from minitensor.backends import selection
 from minitensor.config.run import RunSettings
 from minitensor.envs.changes import EnvChange
-from minitensor.envs.origin import Origin, construction_seeds
+from minitensor.envs.factory import EnvFactory, construction_seeds
 from minitensor.processes.ranks import share_of
 from minitensor.processes.workers import Workers, shared_array
 from minitensor.rl.collect.host import HostCollector
@@ -29,7 +29,7 @@ class WorkerCollector(HostCollector):
         self,
         actor: AnyActor,
         schema: Schema,
-        origin: Origin,
+        factory: EnvFactory,
         settings: RunSettings,
         *,
         workers: int,
@@ -38,7 +38,7 @@ class WorkerCollector(HostCollector):
         keeps_infos: bool,
     ) -> None:
         super().__init__(schema, settings.envs, most_turns, collects_ahead)
-        self._origin = origin
+        self._factory = factory
         self._settings = settings
         self._keeps_infos = keeps_infos
         self._shares = [share_of(settings.envs, number, workers) for number in range(workers)]
@@ -88,7 +88,7 @@ class WorkerCollector(HostCollector):
             return {"infos": steps.infos, "seconds": stepper.seconds, "stream": actor.stream.numpy()}
 
         seeds = construction_seeds(seed, envs)[own]
-        with selection.using(actor.backend), self._origin.copies(len(share), seeds) as copies:
+        with selection.using(actor.backend), self._factory.copies(len(share), seeds) as copies:
             stepper = Stepper(
                 copies,
                 actor,

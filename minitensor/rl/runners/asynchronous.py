@@ -15,7 +15,7 @@ import numpy as np
 from minitensor import state
 from minitensor.config.run import RunSettings
 from minitensor.envs.changes import EnvChange
-from minitensor.envs.origin import Origin
+from minitensor.envs.factory import EnvFactory
 from minitensor.envs.outcome import Tally
 from minitensor.processes.group import ProcessGroup
 from minitensor.processes.plain_data import from_bytes, to_bytes
@@ -46,8 +46,8 @@ class AsyncRunner(Runner):
     suits_replay: ClassVar[bool] = False  # whether an agent with a replay buffer can use it
     runs_over_mpi: ClassVar[bool] = True
 
-    def __init__(self, agent: Agent, origin: Origin, layout: Layout, threads: int = 0) -> None:
-        super().__init__(agent, origin, layout)
+    def __init__(self, agent: Agent, factory: EnvFactory, layout: Layout, threads: int = 0) -> None:
+        super().__init__(agent, factory, layout)
         self._first_collector = 0 if self.leader_collects(layout.ranks) else 1
         if layout.ranks.size > 1:
             from minitensor.processes.mpi import MpiRanks
@@ -81,7 +81,9 @@ class AsyncRunner(Runner):
 
     @classmethod
     @abstractmethod
-    def count_workers(cls, asked: int | None, cores: int, origin: Origin, values: Mapping[str, Any]) -> int:
+    def count_workers(
+        cls, asked: int | None, cores: int, factory: EnvFactory, values: Mapping[str, Any]
+    ) -> int:
         """How many processes collect, on one machine. With 0, the run is synchronous."""
 
     @abstractmethod
@@ -221,7 +223,7 @@ class AsyncRunner(Runner):
         self.agent.retune(**settings)
         for change in changes:
             if not self._collector.shares_env:
-                change.apply([self.origin.env])
+                change.apply([self.factory.env])
             self._collector.change_envs(change)
 
         self._change_table.write(0, np.pad(message, (0, LONGEST_CHANGE - len(message))))

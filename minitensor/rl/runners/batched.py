@@ -14,7 +14,7 @@ from typing import Any
 
 from minitensor.backends import selection
 from minitensor.config.settings import Settings, setting
-from minitensor.envs.origin import Origin
+from minitensor.envs.factory import EnvFactory
 from minitensor.rl.agent import Agent
 from minitensor.rl.collect.choose import collecting
 from minitensor.rl.overrides import actor_of
@@ -46,14 +46,14 @@ class BatchedRunner(AsyncRunner):
     metric_names = ("lag", "simulators", "predictors", "trainers")
     runs_over_mpi = False
 
-    def __init__(self, agent: Agent, origin: Origin, layout: Layout) -> None:
+    def __init__(self, agent: Agent, factory: EnvFactory, layout: Layout) -> None:
         tuning = TunerSettings.among(layout.values)
         self._tune_every = tuning.tune_every
         threads = {"predictors": tuning.predictors, "trainers": tuning.trainers}
         self._most_threads = dict(threads)
         if self._tune_every:
             self._most_threads = {kind: max(count, _MOST_THREADS) for kind, count in threads.items()}
-        super().__init__(agent, origin, layout, threads=sum(self._most_threads.values()))
+        super().__init__(agent, factory, layout, threads=sum(self._most_threads.values()))
 
         first_simulators = math.ceil(self.workers / 2) if self._tune_every else self.workers
         most = {"simulators": self.workers, **self._most_threads}
@@ -76,7 +76,9 @@ class BatchedRunner(AsyncRunner):
         self._updates = 0  # by any trainer; it tells the predictors that there are new weights
 
     @classmethod
-    def count_workers(cls, asked: int | None, cores: int, origin: Origin, values: Mapping[str, Any]) -> int:
+    def count_workers(
+        cls, asked: int | None, cores: int, factory: EnvFactory, values: Mapping[str, Any]
+    ) -> int:
         return min(_SIMULATORS_A_CORE * cores, _MOST_SIMULATORS) if asked is None else asked
 
     # A simulator's side
@@ -101,7 +103,7 @@ class BatchedRunner(AsyncRunner):
 
         ask = functools.partial(self._predictions.ask, member)
         round_steps = self._unroll * settings.envs
-        opened = collecting(ask, self.agent.schema, self.origin, settings, round_steps, heartbeat=heartbeat)
+        opened = collecting(ask, self.agent.schema, self.factory, settings, round_steps, heartbeat=heartbeat)
         with selection.using(selection.named("cpu")), opened as self._collector:
             yield work
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minitensor.backends import selection
-from minitensor.envs.origin import Origin
+from minitensor.envs.factory import EnvFactory
 from minitensor.processes.ranks import Ranks
 from minitensor.rl.agent import Agent
 from minitensor.rl.collect.choose import collecting
@@ -23,8 +23,8 @@ from minitensor.rl.runners.shared_model import Replica, shared_table
 class HogwildRunner(AsyncRunner):
     """The first worker alone moves the normalisers, and reports the losses."""
 
-    def __init__(self, agent: Agent, origin: Origin, layout: Layout) -> None:
-        super().__init__(agent, origin, layout)
+    def __init__(self, agent: Agent, factory: EnvFactory, layout: Layout) -> None:
+        super().__init__(agent, factory, layout)
         self._weights_table = shared_table(self._group, agent)
         self._losses_table = self._group.table(1, len(agent.metric_names), np.float64)
         self._replica = Replica(self._weights_table, agent, keeps_statistics=False)
@@ -36,7 +36,9 @@ class HogwildRunner(AsyncRunner):
         return ranks.size > 1 or not selection.current().is_host
 
     @classmethod
-    def count_workers(cls, asked: int | None, cores: int, origin: Origin, values: Mapping[str, Any]) -> int:
+    def count_workers(
+        cls, asked: int | None, cores: int, factory: EnvFactory, values: Mapping[str, Any]
+    ) -> int:
         if selection.current().is_host:
             return cores if asked is None else asked
         if asked is not None and asked > 1:
@@ -58,7 +60,7 @@ class HogwildRunner(AsyncRunner):
         with collecting(
             self._actor,
             agent.schema,
-            self.origin,
+            self.factory,
             self._own_settings(member),
             agent.update_every,
             keeps_infos=needs_infos(agent),

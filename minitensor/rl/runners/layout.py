@@ -9,7 +9,7 @@ from typing import Any
 
 from minitensor.backends import selection
 from minitensor.config.run import RunSettings
-from minitensor.envs.origin import Origin
+from minitensor.envs.factory import EnvFactory
 from minitensor.processes.ranks import Ranks
 from minitensor.processes.workers import CAN_FORK
 from minitensor.rl.agent import Agent
@@ -48,7 +48,7 @@ def choose_layout(
     name: str,
     values: Mapping[str, Any],
     named: Collection[str],
-    origin: Origin,
+    factory: EnvFactory,
     ranks: Ranks,
     workers: int | None,
 ) -> tuple[type[Runner], Layout]:
@@ -57,11 +57,11 @@ def choose_layout(
     values = dict(values)
     runner = ASYNCHRONOUS.get(name) if workers != 0 else None
     if runner and ranks.size == 1:
-        if workers is None and not (origin.can_copy and CAN_FORK):
+        if workers is None and not (factory.can_copy and CAN_FORK):
             workers = 0
         else:
-            workers = runner.count_workers(workers, cores, origin, values)
-            origin.check_can_fork(workers)
+            workers = runner.count_workers(workers, cores, factory, values)
+            factory.check_can_fork(workers)
         runner = runner if workers else None
     elif runner and not runner.runs_over_mpi:
         raise ValueError(
@@ -76,11 +76,11 @@ def choose_layout(
     if runner:
         collectors = workers or ranks.size - (0 if runner.leader_collects(ranks) else 1)
     envs = RunSettings.among(values).envs
-    values["envs"] = max(envs, collectors) if origin.can_copy else envs * collectors  # each made its own
+    values["envs"] = max(envs, collectors) if factory.can_copy else envs * collectors  # each made its own
     if runner:
         _forgo_slices(values, named)
     else:
-        _round_up_for_ranks(values, ranks, origin)
+        _round_up_for_ranks(values, ranks, factory)
     return runner or SyncRunner, Layout(ranks, workers, cores, values, RUNNERS[name].metric_names)
 
 
@@ -94,10 +94,10 @@ def _forgo_slices(values: dict[str, Any], named: Collection[str]) -> None:
         )
 
 
-def _round_up_for_ranks(values: dict[str, Any], ranks: Ranks, origin: Origin) -> None:
+def _round_up_for_ranks(values: dict[str, Any], ranks: Ranks, factory: EnvFactory) -> None:
     """Every rank gets whole slices, and a rollout is whole turns of all the copies."""
     slices = values.get("slices", 1)
-    if ranks.size > 1 and origin.can_copy and slices > 1:
+    if ranks.size > 1 and factory.can_copy and slices > 1:
         values["envs"] += -values["envs"] % (slices * ranks.size)
     if "rollout" in values:
         values["rollout"] = math.ceil(values["rollout"] / values["envs"]) * values["envs"]

@@ -11,7 +11,7 @@ import numpy as np
 
 from minitensor.backends import selection
 from minitensor.envs import make
-from minitensor.envs.origin import Origin
+from minitensor.envs.factory import EnvFactory
 from minitensor.rl.agent import Agent
 from minitensor.rl.collect.choose import collecting
 from minitensor.rl.overrides import actor_of
@@ -33,8 +33,8 @@ class QueueRunner(AsyncRunner):
     metric_names = ("lag", "dropped")
     suits_replay = True
 
-    def __init__(self, agent: Agent, origin: Origin, layout: Layout) -> None:
-        super().__init__(agent, origin, layout)
+    def __init__(self, agent: Agent, factory: EnvFactory, layout: Layout) -> None:
+        super().__init__(agent, factory, layout)
         if agent.needs_infos:
             raise ValueError("runner=queue does not carry the infos that hindsight needs: set her=off")
         agent.is_lagged = True
@@ -50,10 +50,12 @@ class QueueRunner(AsyncRunner):
         self._members_actor = actor.copy_to(host_backend(actor.backend))
 
     @classmethod
-    def count_workers(cls, asked: int | None, cores: int, origin: Origin, values: Mapping[str, Any]) -> int:
+    def count_workers(
+        cls, asked: int | None, cores: int, factory: EnvFactory, values: Mapping[str, Any]
+    ) -> int:
         if asked is not None:
             return asked
-        steps_together = make.tensor_env(origin.env) or values.get("slices", 1) > 1
+        steps_together = make.tensor_env(factory.env) or values.get("slices", 1) > 1
         return 0 if steps_together else max(cores - 1, 1)
 
     @contextlib.contextmanager
@@ -80,7 +82,9 @@ class QueueRunner(AsyncRunner):
                     own.add(dropped=len(steps), collected=-len(steps))
 
         round_steps = self._unroll * settings.envs
-        opened = collecting(actor, self.agent.schema, self.origin, settings, round_steps, heartbeat=heartbeat)
+        opened = collecting(
+            actor, self.agent.schema, self.factory, settings, round_steps, heartbeat=heartbeat
+        )
         with selection.using(actor.backend), opened as self._collector:
             yield work
 

@@ -15,7 +15,7 @@ from minitensor import state
 from minitensor.config.run import RunSettings
 from minitensor.config.settings import Settings
 from minitensor.envs.changes import EnvChange
-from minitensor.envs.origin import Origin
+from minitensor.envs.factory import EnvFactory
 from minitensor.envs.outcome import Tally
 from minitensor.processes.ranks import Ranks
 from minitensor.rl.agent import Agent
@@ -67,9 +67,9 @@ class Runner(ABC):
     setting_groups: ClassVar[tuple[type[Settings], ...]] = ()
     metric_names: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, agent: Agent, origin: Origin, layout: Layout) -> None:
+    def __init__(self, agent: Agent, factory: EnvFactory, layout: Layout) -> None:
         self.agent = agent
-        self.origin = origin
+        self.factory = factory
         self.layout = layout
         self.settings = RunSettings.among(layout.values)
         self.ranks = agent.shard.ranks  # those that call this runner's methods together

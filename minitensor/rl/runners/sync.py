@@ -14,7 +14,7 @@ from minitensor.config.run import RunSettings
 from minitensor.envs import make
 from minitensor.envs.changes import EnvChange
 from minitensor.envs.evaluation import warn_if_overdue
-from minitensor.envs.origin import Origin
+from minitensor.envs.factory import EnvFactory
 from minitensor.envs.outcome import Tally
 from minitensor.processes.ranks import seed_of
 from minitensor.processes.workers import CAN_FORK
@@ -42,8 +42,8 @@ def own_settings(settings: RunSettings, shard: Shard) -> RunSettings:
 class SyncRunner(Runner):
     """A seed decides its run, and it goes on from a checkpoint with the same bits."""
 
-    def __init__(self, agent: Agent, origin: Origin, layout: Layout) -> None:
-        super().__init__(agent, origin, layout)
+    def __init__(self, agent: Agent, factory: EnvFactory, layout: Layout) -> None:
+        super().__init__(agent, factory, layout)
         self._shard = agent.shard
         self._actor = actor_of(agent)
         self._collector = Collector(agent.schema)
@@ -59,17 +59,17 @@ class SyncRunner(Runner):
         envs = len(self._shard.copies)
         if not agent.needs_steps:
             return 0
-        if is_recorded(self._actor, agent.schema, self.origin.env):
+        if is_recorded(self._actor, agent.schema, self.factory.env):
             acts_on_cpu = self.layout.values.get("act_on_cpu")
             on_host = {"workers": asked, "policy_lag": agent.collects_ahead, "act_on_cpu": acts_on_cpu}
             for name in filter(on_host.get, on_host):
                 raise ValueError(
-                    f"{make.id_of(self.origin.env)} steps inside the recorded program, so {name} does not "
+                    f"{make.id_of(self.factory.env)} steps inside the recorded program, so {name} does not "
                     "apply to it"
                 )
             return 0
         if asked is not None:
-            self.origin.check_can_fork(asked)
+            self.factory.check_can_fork(asked)
             if asked > envs:
                 warnings.warn(
                     f"workers={asked}, but envs={envs}, and each worker needs a copy of the environment: "
@@ -77,7 +77,7 @@ class SyncRunner(Runner):
                     stacklevel=2,
                 )
             return min(asked, envs)
-        if not (self.origin.can_copy and CAN_FORK) or cores == 1:
+        if not (self.factory.can_copy and CAN_FORK) or cores == 1:
             return 0
         if agent.collects_ahead:  # the learner works meanwhile, and needs cores too unless it has a GPU
             return min(envs, cores // 2 if agent.backend.is_host else cores - 1)
@@ -99,7 +99,7 @@ class SyncRunner(Runner):
             open_collector = functools.partial(collecting_in_workers, workers=self.workers)
         else:
             open_collector = functools.partial(collecting, is_alone=self._shard.is_whole)
-        opened = open_collector(self._actor, agent.schema, self.origin, settings, round_steps, **options)
+        opened = open_collector(self._actor, agent.schema, self.factory, settings, round_steps, **options)
         with opened as self._collector:
             self.waits_for_episode_end = self._collector.waits_for_episode_end
             yield
@@ -160,14 +160,16 @@ class SyncRunner(Runner):
     def pause(self, must: bool, eval_every: int) -> bool:
         has_paused = self._collector.pause(must)
         if not (has_paused or self._has_warned):
-            self._has_warned = warn_if_overdue(self.origin.env, eval_every, self._collector.longest_episode())
+            self._has_warned = warn_if_overdue(
+                self.factory.env, eval_every, self._collector.longest_episode()
+            )
         return has_paused
 
     def change(self, settings: Mapping[str, float], envs: Iterable[EnvChange]) -> None:
         self.agent.retune(**settings)
         for change in envs:
             if not self._collector.shares_env:
-                change.apply([self.origin.env])
+                change.apply([self.factory.env])
             self._collector.change_envs(change)
 
     def _collected_episodes(self) -> int:

@@ -12,7 +12,7 @@ from minitensor.envs.episodes import construction_seed
 from minitensor.processes.workers import CAN_FORK
 
 
-class Origin(NamedTuple):
+class EnvFactory(NamedTuple):
     """Where copies come from. `env` is the one that is already open, which evaluation uses."""
 
     source: make.EnvSource
