@@ -13,8 +13,10 @@ from minitensor.parameter import Parameter
 class SGD(Optimizer):
     """With g = gradient + weight_decay · p:
 
-    v = momentum · v + (1 − dampening) · g      (v = g on the first step)
-    p = p − lr · v                              (Nesterov: p − lr · (g + momentum · v))
+        v = momentum · v + (1 − dampening) · g
+        p = p − lr · v
+
+    On the first step, v = g. With `nesterov`, the step is p = p − lr · (g + momentum · v).
     """
 
     def __init__(
