@@ -9,8 +9,8 @@ from gymnasium.vector import SyncVectorEnv, VectorWrapper
 import minitensor as mt
 from minitensor import rl
 from minitensor.policy.policy import check_fits
-from minitensor.rl.algorithms import ALGORITHMS as WITH_CLONING
-from minitensor.rl.algorithms import agent_for, names_of
+from minitensor.rl.registry import ALGORITHMS as WITH_CLONING
+from minitensor.rl.registry import agent_for, defaults_of
 from minitensor.tasks import TensorEnv
 from tests.runs import timeless, train_in_pieces
 from tests.toy_envs import Point, Target, goal_space
@@ -28,20 +28,14 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def those_of(algo, **settings):
-    own = {name: value for name, value in settings.items() if name in names_of(ALGORITHMS[algo])}
+    own = {name: value for name, value in settings.items() if name in defaults_of(ALGORITHMS[algo])}
     return own | ({"workers": 0} if algo in ASYNCHRONOUS else {})
 
 
 def trained(env, algo, **settings):
-    agents = []
-
-    class Kept(ALGORITHMS[algo]):
-        def policy(self):
-            agents.append(self)
-            return super().policy()
-
-    rl.train(env, Kept, **{"eval_episodes": 0, "log_every": 10**6} | settings)
-    return agents[-1]
+    with rl.Trainer(env, algo, **{"eval_episodes": 0, "log_every": 10**6} | settings) as trainer:
+        trainer.run_until(trainer.steps)
+    return trainer.agent
 
 
 class TwoSteps(TensorEnv):
@@ -70,9 +64,9 @@ def test_a_time_limit_is_bootstrapped_and_a_terminal_step_is_not(algo, ends, val
     steps = 6000 if algo in ON_POLICY + ASYNCHRONOUS else 800
     env = TwoSteps(ends, Discrete(2) if algo in DISCRETE else UNIT)
     agent = trained(env, algo, steps=steps, decay_steps=steps, **those_of(algo, **settings))
-    inputs = agent._inputs(mt.Tensor([[0.0], [1.0]]))
+    inputs = agent.normalizer(mt.Tensor([[0.0], [1.0]]))
     value = agent.critic.predict(mt.concat([inputs, mt.zeros((2, 1))], 1) if algo in CONTINUOUS else inputs)
-    value = value / agent._returns.scale + agent._returns.shift if steps == 6000 else value
+    value = value / agent.returns.scale + agent.returns.shift if steps == 6000 else value
     np.testing.assert_allclose(value.mean(axis=1), values, atol=0.08)
 
 
@@ -279,7 +273,7 @@ def test_an_on_policy_agent_in_a_loop_of_ones_own():
     for step in range(65):
         assert agent.update() == {}
         agent.observe([step / 65], agent.act([step / 65]), 1.0, [0], step % 9 == 0)
-    assert abs(agent._rows[:, agent._columns.action]).max() > 2  # the draws, and not what was left of them
+    assert abs(agent.rollout["action"]).max() > 2  # the draws, and not what was left of them
     with pytest.raises(RuntimeError, match=r"rollout of 65 steps is full: call update\(\)"):
         agent.observe([0], [0], 1.0, [0], False)
     assert set(agent.update()) == {"critic_loss", "actor_loss", "entropy"}
@@ -299,10 +293,17 @@ def test_advantages_follow_each_copy_when_copies_miss_turns():
             self.left -= 1
             return np.float32([self.left]), 1.0, bool(self.left == 0), False, {}
 
+    class Watched(rl.REINFORCE):
+        def learn(self, batch):
+            steps_left[...] = batch.observation
+            targets[...] = batch.target
+            return super().learn(batch)
+
+    steps_left, targets = mt.zeros((2, 90, 1))
     env = VectorWrapper(SyncVectorEnv([Countdown] * 3))
-    agent = trained(env, "reinforce", steps=90, rollout=90, gamma=0.5, normalize_inputs=False)
-    returns = (agent._rollout.target / agent._returns.scale + agent._returns.shift).numpy()
-    exact = np.isclose(returns, 2 - 2 * 0.5 ** agent._rollout.inputs.numpy(), atol=1e-4)
+    agent = trained(env, Watched, steps=90, rollout=90, gamma=0.5, normalize_inputs=False)
+    returns = (targets / agent.returns.scale + agent.returns.shift).numpy()
+    exact = np.isclose(returns, 2 - 2 * 0.5 ** steps_left.numpy(), atol=1e-4)
     assert exact.sum() >= 90 - 3 * 3  # all but the unfinished episodes
 
 
@@ -313,7 +314,7 @@ def test_a_subclass_may_end_episodes_early():
 
         def update(self):
             losses = super().update()
-            means.append(self._returns.mean.item())
+            means.append(self.returns.mean.item())
             return losses
 
     means = []
