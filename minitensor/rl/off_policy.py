@@ -158,6 +158,7 @@ class OffPolicyAgent(Agent):
         widths |= dict(self.extras) | dict.fromkeys(self.info_keys, 1)
         self._drawn = {name: zeros((*shape, width)) for name, width in widths.items()}
         self._drawn_slots = zeros(shape, "int64")
+        self._batch_slots: Tensor | None = None  # of the drawn batch that `learn` is working on
         self._next_batch = zeros((), "int64")
         self._batches_left = 0
         self._counted = 0  # how many of the buffer's transitions the normaliser has seen
@@ -188,9 +189,12 @@ class OffPolicyAgent(Agent):
                 apply("lerp", old, new, share, out=old)
 
     def prioritize(self, errors: Tensor) -> None:
-        """In `learn`, give each row of the batch its error. It does nothing without priorities."""
-        slots = self._drawn_slots[self._next_batch]
-        self.replay.prioritize(slots[: self.own_rows], errors[: self.own_rows])
+        """In `learn`, give each row of the batch its error.
+
+        It does nothing without priorities, or for a batch that `update` did not draw from the buffer.
+        """
+        if self._batch_slots is not None:
+            self.replay.prioritize(self._batch_slots[: self.own_rows], errors[: self.own_rows])
 
     def _mix_in(self, demonstrations: Steps, fraction: float) -> None:
         """Draw that share of each batch from demonstrations. They have their own buffer, so they last."""
@@ -276,8 +280,12 @@ class OffPolicyAgent(Agent):
         fields: dict[str, Any] = {name: drawn[self._next_batch] for name, drawn in self._drawn.items()}
         if not self.replay.prioritized:
             fields["weight"] = 1.0
-        with self.own_context():
-            self._record_losses(self.learn(Batch(**fields, actor_is_due=actor_is_due)))
+        self._batch_slots = self._drawn_slots[self._next_batch]
+        try:
+            with self.own_context():
+                self._record_losses(self.learn(Batch(**fields, actor_is_due=actor_is_due)))
+        finally:
+            self._batch_slots = None
         self._next_batch += 1
         if moves_targets:
             self.move_targets()

@@ -6,7 +6,7 @@ import pytest
 
 import minitensor as mt
 from minitensor.gradcheck import finite_differences
-from minitensor.rl import DDPG, Batch, HindsightReplay
+from minitensor.rl import DDPG, Batch, HindsightReplay, Replay
 from minitensor.tensor import COPY_FLOATS_AS
 from tests.conftest import needs
 from tests.plain_spaces import Box, goal_spaces
@@ -203,6 +203,20 @@ def test_state_dict_moves_an_agent_between_backends(backend, tmp_path):
     np.testing.assert_equal(other.state_dict(), agent.state_dict())
     np.testing.assert_allclose(other.act(np.ones(3)), agent.act(np.ones(3)), atol=1e-5)
     agent.update(60)  # on its own backend still
+
+
+@pytest.mark.parametrize("updates", [1, 3], ids=["some batches left", "none left"])
+def test_learning_from_a_batch_of_ones_own_leaves_the_priorities_alone(updates):
+    replay = Replay(*SPACES, capacity=40, prioritized=True)
+    agent = filled(DDPG(*SPACES, replay, hidden=[4], batch_size=8, batches_per_draw=3))
+    agent.update(updates)
+    assert replay.sample(100).weight.var() > 0  # those updates did set priorities
+    before = copy.deepcopy(replay.checkpoint())
+    widths = {"observation": 3, "next_observation": 3, "action": 2, "reward": 1, "discount": 1}
+    fields = {name: mt.rand(8, width) for name, width in widths.items()}
+    agent.learn(Batch(**fields, weight=1.0, actor_is_due=True))
+    assert agent.state_dict()["critic_optimizer.0.step"] == updates + 1
+    np.testing.assert_equal(replay.checkpoint(), before)
 
 
 def test_a_seeded_agent_leaves_the_default_stream_alone():
