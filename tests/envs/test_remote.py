@@ -29,7 +29,7 @@ from minitensor.envs.remote.channel import VERSION
 from minitensor.envs.remote.connection import Connection
 from minitensor.envs.remote.endpoint import Endpoint
 from tests.processes import environment, is_running, python, wait_until
-from tests.runs import BRIEF, FLAGS, timeless
+from tests.runs import BRIEF, FLAGS, replayed_steps, timeless
 from tests.toy_envs import Point
 
 POINT, CHATTY, ENDING, DYING = (
@@ -252,19 +252,15 @@ def test_a_restart_loses_only_unfinished_episodes(settings):
                 threading.Timer(0.3, lambda: stack.enter_context(serving(POINT, port=first.port))).start()
 
         run = rl.train(first.place, callback=restart, **BRIEF | settings)
-    saved, columns = mt.load(run.folder / "checkpoint.safetensors"), rl.DDPG(*spaces_of(Point()))._columns
-    rows, cut_short = saved["replay.table"], 0
-    assert len(rows) == 200
-    for copy in np.unique(rows[:, columns.copy]):
-        own = rows[rows[:, columns.copy] == copy]
-        follows = (own[1:, columns.state] == own[:-1, columns.next_state]).all(axis=1)
-        np.testing.assert_array_equal(own[1:, columns.begins] == 0, follows)
-        cut_short += (own[1:, columns.begins] > own[:-1, columns.truncated]).sum()
+    steps = replayed_steps(run.folder, Point())
+    assert len(steps) == 200
+    cut_short = 0
+    for copy in np.unique(steps["copy"]):
+        own = steps.select(steps["copy"] == copy)
+        follows = (own["observation"][1:] == own["next_observation"][:-1]).all(axis=1)
+        np.testing.assert_array_equal(own["begins"][1:] == 0, follows)
+        cut_short += (own["begins"][1:] > own["truncated"][:-1]).sum()
     assert 1 <= cut_short <= settings.get("envs", 1)
-
-
-def spaces_of(env):
-    return env.observation_space, env.action_space
 
 
 @pytest.mark.filterwarnings("ignore:lost ", "ignore:collecting the steps")

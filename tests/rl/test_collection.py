@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 import threadpoolctl
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorWrapper
-from minitensor.rl.collection import count_workers
 
 import minitensor as mt
 from minitensor import rl
@@ -24,7 +23,7 @@ from minitensor.envs.evaluation import evaluate
 from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.processes.workers import Workers
 from tests.processes import environment
-from tests.runs import BRIEF, FLAGS, timeless, train_in_pieces
+from tests.runs import BRIEF, FLAGS, replayed_steps, timeless, train_in_pieces
 from tests.toy_envs import Chatty, Faulty, Point, Target
 
 LAGGED = BRIEF | {"envs": 3, "policy_lag": True}
@@ -102,7 +101,7 @@ def test_the_policy_is_exactly_one_round_behind():
     settings = LAGGED | {"envs": 2, "steps": 60, "random_steps": 0, "eval_episodes": 0, "workers": 0}
     for lag, updates in ((True, [0, 0, 10, 20, 30, 40]), (False, [0, 10, 20, 30, 40, 50])):
         folder = rl.train(Target, Stamped, **settings | {"policy_lag": lag}).folder
-        actions = mt.load(folder / "checkpoint.safetensors")["replay.table"][:, 2]
+        actions = replayed_steps(folder, Target())["action"][:, 0]
         assert (actions * 1024).tolist() == np.repeat(updates, 10).tolist()
 
 
@@ -202,9 +201,19 @@ def test_what_cannot_be_copied_is_refused():
         (6, False, 4, 4),
     ],
 )
-def test_the_default_follows_the_cores(envs, lag, cores, workers):
-    assert count_workers(None, envs, lag, True, cores) == workers
-    assert count_workers(None, envs, lag, False, cores) == 0
+def test_the_default_follows_the_cores(envs, lag, cores, workers, monkeypatch):
+    def forks_for(env):
+        others = set(children())
+        with rl.Trainer(env, envs=envs, policy_lag=lag, **BRIEF):
+            return len(set(children()) - others)
+
+    monkeypatch.setattr("minitensor.rl.runners.layout.cores_at_hand", lambda neighbours: cores)
+    assert forks_for(Point) == workers
+    assert forks_for(SyncVectorEnv([Point] * envs)) == 0  # it cannot be copied
+
+
+def children():
+    return Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
 
 
 class Reporting(Point):
@@ -248,6 +257,7 @@ def test_each_worker_has_one_blas_thread_and_its_own_random_numbers():
     assert not survivors()
 
 
+@pytest.mark.filterwarnings("ignore:collecting the steps")
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -262,7 +272,8 @@ def test_a_failed_worker_ends_the_run_and_leaves_nothing(fault, message):
     with pytest.raises(RuntimeError, match=rf"at step \d+: worker \d {message}"):
         rl.train(Reporting, out="run", worker_timeout=3 if fault == "hang" else 120, **settings)
     assert not survivors()
-    assert mt.load("run/checkpoint.safetensors")["loop.step"] == 50
+    # A round is 4 turns of the 3 copies, and the fault comes in the eighth.
+    assert mt.load("run/checkpoint.safetensors")["loop.step"] == 7 * 4 * 3
 
 
 @pytest.mark.parametrize("workers", [0, 1])

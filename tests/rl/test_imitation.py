@@ -63,8 +63,8 @@ def test_a_dataset_that_minari_collected_is_read_as_its_steps():
             seen = following
     with pytest.warns(UserWarning):
         env.create_dataset("theirs/swings-v0")
-    columns = rl.BC(env.observation_space, env.action_space)._columns
-    np.testing.assert_allclose(read_steps("theirs/swings-v0", columns), steps, rtol=1e-6)
+    schema = rl.BC(env.observation_space, env.action_space).schema
+    np.testing.assert_allclose(read_steps("theirs/swings-v0", schema).tables["float32"], steps, rtol=1e-6)
 
 
 def test_from_a_script_to_a_clone_to_a_dataset_on_the_command_line(capsys):

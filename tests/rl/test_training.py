@@ -8,7 +8,7 @@ import pytest
 import minitensor as mt
 from minitensor import rl
 from minitensor.envs.episodes import FIRST_TRAINING_SEED
-from minitensor.rl.algorithms import ALGORITHMS, groups_of
+from minitensor.rl.registry import ALGORITHMS, groups_of
 from minitensor.runs.settings_file import read_settings
 from tests.processes import ROOT
 from tests.toy_envs import Endless, Faulty, Point, Target

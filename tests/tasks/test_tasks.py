@@ -9,6 +9,7 @@ from minitensor.envs import make
 from minitensor.rl.env_checks import findings
 from minitensor.tasks import CartPole, GridWorld, Pendulum, TensorCopies
 from tests.grid_model import grid_model, shortfall, value_iteration
+from tests.runs import replayed_steps
 
 IDS = [f"minitensor/{name}-v0" for name in ("CartPole", "Pendulum", "GridWorld", "PointGoal")]
 
@@ -64,13 +65,9 @@ def test_a_time_limit_can_be_raised_and_a_wrapper_is_honoured():
 
 def test_only_real_steps_are_stored_and_counted():
     run = rl.train(IDS[0], "dqn", steps=900, envs=3, random_steps=900, eval_episodes=0, log_every=900)
-    table = mt.load(run.folder / "checkpoint.safetensors")["replay.table"].reshape(300, 3, -1)
-    state, following, ended, begins = (
-        table[..., :4],
-        table[..., 4:8],
-        table[..., 10] == 1,
-        table[..., 13] == 1,
-    )
+    steps = replayed_steps(run.folder, gymnasium.make(IDS[0])).reshape(300, 3)
+    state, following = steps["observation"], steps["next_observation"]
+    ended, begins = steps["terminated"] == 1, steps["begins"] == 1
     np.testing.assert_array_equal(begins[1:], ended[:-1])
     np.testing.assert_array_equal(state[1:][~begins[1:]], following[:-1][~begins[1:]])
     assert abs(state[begins]).max() <= 0.05 < 0.2 < abs(following[ended][:, 2]).min()
