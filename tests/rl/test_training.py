@@ -53,7 +53,10 @@ def test_a_seed_decides_the_run_and_evaluation_does_not(backend):
 
     first = weights(seed=3, eval_episodes=0)
     np.testing.assert_equal(weights(seed=3, eval_every=40), first)
-    assert not np.array_equal(weights(seed=4)["actor.0.weight"], first["actor.0.weight"])
+    other = weights(seed=4)
+    first_layer = max(first, key=lambda name: first[name].size)
+    assert first[first_layer].size == 8 * 6
+    assert not np.array_equal(other[first_layer], first[first_layer])
 
 
 def test_the_folder_and_the_counts():
@@ -100,7 +103,10 @@ def test_an_agent_class_with_its_own_networks():
             super().__init__(*spaces, actor=lambda i, o: mt.MLP([i, 3, o], "tanh", "tanh"), **settings)
 
     run = rl.train(Point, algo=Narrow, **BRIEF)
-    assert mt.load(run.folder / "policy.safetensors")["actor.0.weight"].shape == (3, 6)
+    weight = mt.load(run.folder / "checkpoint.safetensors")["agent.actor.0.weight"]
+    assert weight.shape == (3, 6)
+    constants = mt.load(run.folder / "policy.safetensors").values()
+    assert any(np.array_equal(constant, weight.ravel()) for constant in constants)
 
 
 def test_a_run_is_never_overwritten(tmp_path):

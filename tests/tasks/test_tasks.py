@@ -110,8 +110,8 @@ def test_dqn_finds_the_values_of_value_iteration():
         "log_every": 10**6,
     }
     run = rl.train(IDS[2], "dqn", 200_000, gamma=0.9, decay_steps=200_000, eval_episodes=0, **settings)
-    weights, floor = mt.load(run.folder / "policy.safetensors"), grid_model()[2]
-    values = (weights["actor.0.weight"].T + weights["actor.0.bias"]).max(axis=1)[floor]
+    weights, floor = mt.load(run.folder / "checkpoint.safetensors"), grid_model()[2]
+    values = (weights["agent.critic.0.weight"].T + weights["agent.critic.0.bias"]).max(axis=1)[floor]
     np.testing.assert_allclose(values, value_iteration(0.9), atol=0.08)
 
 

@@ -1,5 +1,6 @@
 """Rules that only the emulator can watch, and proof that it notices when they are broken."""
 
+import collections
 import gc
 import signal
 import subprocess
@@ -101,8 +102,11 @@ def test_an_update_is_one_graph_launch_and_nothing_else(cuda):
     agent.update()
     calls = shared_runtime().device.calls
     calls.clear()
-    agent._recorded_learn.repeat(7, True, True)
-    assert calls == {"graph launch": 7}
+    agent.update(1)
+    for_one = collections.Counter(calls)  # with the reading of its losses
+    calls.clear()
+    agent.update(8)
+    assert calls == for_one + collections.Counter({"graph launch": 7})
 
 
 def test_one_action_is_one_graph_launch_and_one_wait(cuda):
@@ -128,8 +132,11 @@ def test_threads_take_several_elements_of_a_large_op_and_one_of_a_small_op(size,
 def test_stages_respect_every_dependency_and_are_few():
     mt.set_backend("numpy")
     agent = small_agent()
-    agent.update()
-    (replay,) = agent._recorded_learn._replays.values()
+    widths = {"observation": 3, "next_observation": 3, "action": 2, "reward": 1, "discount": 1}
+    fields = {name: mt.ones((8, width)) for name, width in widths.items()}
+    update = mt.capture(lambda: agent.learn(rl.Batch(**fields, weight=1.0, actor_is_due=True)))
+    update()
+    (replay,) = update._replays.values()
     ops = replay.program.ops
     stage_of = {id(op): number for number, stage in enumerate(stages_of(ops)) for op in stage}
     for position, later in enumerate(ops):
