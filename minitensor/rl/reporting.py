@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from pathlib import Path
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from minitensor import state
 from minitensor.envs.evaluation import evaluate
 from minitensor.envs.outcome import Tally
 from minitensor.processes.ranks import share_of
+from minitensor.rl.assembly import Assembly
 from minitensor.rl.runners.runner import Runner
 from minitensor.runs.metrics import ACTIVITIES, Metrics
 
@@ -17,6 +19,28 @@ from minitensor.runs.metrics import ACTIVITIES, Metrics
 def passes(every: int, before: int, now: int) -> bool:
     """Whether a multiple of `every` lies after one step and no later than another. 0 has none."""
     return every > 0 and now // every > before // every
+
+
+def heading(assembly: Assembly, folder: Path | None) -> str:
+    """What a run prints as it starts."""
+    plan = assembly.plan
+    runner = assembly.runner
+    parts = [f"{runner.settings.steps:,} steps"]
+    if runner.step:
+        parts.append(f"from step {runner.step:,}")
+    if runner.layout.ranks.size > 1:
+        parts.append(f"{runner.layout.ranks.size} ranks")
+    if runner.workers:
+        parts.append("1 worker" if runner.workers == 1 else f"{runner.workers} workers")
+    if runner.settings.envs != plan.values.get("envs", 1) and runner.agent.needs_steps:  # it was raised
+        parts.append(f"{runner.settings.envs} environments")
+    parts.append(f"backend {runner.agent.backend.name}")
+    if folder:
+        parts.append(f"in {folder}")
+    text = f"{runner.agent.describe()} on {plan.env_name}: {', '.join(parts)}"
+    if plan.reason:
+        text += f"\n{plan.algo} was chosen for {plan.reason}; --algo names another"
+    return text
 
 
 class Reporter:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal
@@ -18,19 +18,17 @@ from minitensor.envs import make
 from minitensor.envs.changes import EnvChange
 from minitensor.policy.policy import Policy
 from minitensor.processes import launcher
-from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.processes.stopping import deferred_signals
 from minitensor.processes.workers import WorkerError
 from minitensor.rl.agent import Agent
 from minitensor.rl.assembly import assembled
-from minitensor.rl.configuration import FREE, Configuration
-from minitensor.rl.registry import defaults_of
-from minitensor.rl.reporting import Reporter, passes
-from minitensor.runs import checkpoint, failures, migrations, resuming
+from minitensor.rl.configuration import Configuration
+from minitensor.rl.reporting import Reporter, heading, passes
+from minitensor.rl.saving import Saver
+from minitensor.runs import failures, resuming
 from minitensor.runs import folder as run_folder
 from minitensor.runs.metrics import Metrics
 from minitensor.runs.progress import display
-from minitensor.runs.run_files import NoFiles, RunFiles
 
 Callback = Callable[[Metrics], object]
 _STOPPING = "stopping, with a checkpoint. Ctrl-C again stops at once, without one"
@@ -60,16 +58,11 @@ class Trainer:
         mpi: bool = True,
         **settings: Any,
     ) -> None:
-        self.metrics: list[Metrics] = []
-        """The rows of metrics so far. Under mpiexec only rank 0 has them."""
         self.folder: Path | None = None
         """The run's folder, if it has one."""
         self._callback = callback
         self._shows_progress = progress
-        self._files = NoFiles()
         self._unsent: list[Any] = []  # rank 0's changes, which the other ranks have yet to get
-        self._saved_at: int | None = None  # the step of the latest checkpoint that is worth keeping
-        self._is_between_steps = True  # so nothing is half stored or half learnt
         self._is_finished = False
 
         with contextlib.ExitStack() as stack:
@@ -94,7 +87,6 @@ class Trainer:
         self._runner = runner = self._assembly.runner
         self._ranks = runner.ranks
         self._reporter = Reporter(runner)
-        self._first_settings = runner.agent.settings
         if self._backend.name == "cpu" and self._options["threads"] is None:
             self._options["threads"] = max(runner.layout.cores - runner.busy_workers(), 1)
 
@@ -102,6 +94,8 @@ class Trainer:
         if out is not None:
             new_name = f"{plan.env_name}-{plan.algo}-seed{runner.settings.seed}"
             self.folder = stack.enter_context(run_folder.shared_by(self._launched, out, new_name))
+        self._saver = Saver(self._assembly, self._reporter, self.folder)
+
         with self._on_backend():
             # Workers are forked first, so that they hold neither the folder's lock nor a restored buffer.
             stack.enter_context(runner.running())
@@ -110,66 +104,16 @@ class Trainer:
                 return
             if self.folder and not self._launched.rank:
                 stack.enter_context(run_folder.claimed(self.folder))
-                self._files = stack.enter_context(RunFiles(self.folder, self._assembly.identity))
-            self._begin()
+            stack.callback(self._saver.close)
+            self._saver.begin()
+            if self._shows_progress and not self._ranks.rank:
+                print(heading(self._assembly, self.folder), flush=True)
+            with self._saver.guarding():
+                self._backend.load_kernels()  # before the clock starts
+            self._ranks.barrier()
 
     def _on_backend(self) -> contextlib.AbstractContextManager[None]:
         return selection.configured(self._backend, **self._options)
-
-    def _begin(self) -> None:
-        """Go on from the folder's checkpoint, or write the first one."""
-        found = checkpoint.read(self.folder) if self.folder and not self._launched.rank else None
-        is_resumed = self._ranks.largest(found is not None)
-        if found is not None:
-            self._resume(found)
-        elif is_resumed:
-            self._restore({})
-        if self._shows_progress and not self._ranks.rank:
-            print(self._heading(), flush=True)
-        with self._guarding_the_folder():
-            if self.folder and not is_resumed:
-                self._files.save_checkpoint(self._checkpoint(), self.metrics)
-            self._files.begin(self._assembly.saved, self.metrics)
-            self._backend.load_kernels()  # before the clock starts
-            self._ranks.barrier()
-
-    def _resume(self, found: checkpoint.Checkpoint) -> None:
-        assert self.folder is not None
-        plan = self._assembly.plan
-        defaults = defaults_of(plan.agent_class, plan.runner)
-        resuming.check_same_run(self.folder, found.identity, self._assembly.identity, defaults, FREE)
-        self._check_not_past_the_end(found.arrays, self.folder)
-        try:
-            self._restore(migrations.run_state(found.arrays, found.version, self.agent.schema))
-        except (KeyError, IndexError, TypeError, ValueError) as error:
-            path = self.folder / run_folder.CHECKPOINT_FILE
-            raise ValueError(f"{path} is damaged, or is for other networks or spaces: {error!r}") from None
-        self.metrics = found.rows
-        self._saved_at = self.step
-
-    def _check_not_past_the_end(self, arrays: Mapping[str, Any], name: object) -> None:
-        if (done := arrays.get("loop.step", 0)) > self.steps:
-            raise ValueError(f"{name} is already at step {done:,}, past steps={self.steps:,}: ask for more")
-
-    def _heading(self) -> str:
-        plan = self._assembly.plan
-        envs = self._runner.settings.envs
-        parts = [f"{self.steps:,} steps"]
-        if self.step:
-            parts.append(f"from step {self.step:,}")
-        if self._launched.size > 1:
-            parts.append(f"{self._launched.size} ranks")
-        if workers := self._runner.workers:
-            parts.append("1 worker" if workers == 1 else f"{workers} workers")
-        if envs != plan.values.get("envs", 1) and self.agent.needs_steps:  # it was raised
-            parts.append(f"{envs} environments")
-        parts.append(f"backend {self._backend.name}")
-        if self.folder:
-            parts.append(f"in {self.folder}")
-        heading = f"{self.agent.describe()} on {plan.env_name}: {', '.join(parts)}"
-        if plan.reason:
-            heading += f"\n{plan.algo} was chosen for {plan.reason}; --algo names another"
-        return heading
 
     # Inspecting
 
@@ -193,16 +137,20 @@ class Trainer:
         """How many it may take."""
         return self._runner.settings.steps
 
+    @property
+    def metrics(self) -> list[Metrics]:
+        """The rows of metrics so far. Under mpiexec only rank 0 has them."""
+        return self._saver.rows
+
     def policy(self) -> Policy:
         """A copy of the deterministic policy as it is now."""
-        policy = self.agent.policy()
-        policy.statistics_wrappers = dict(self._assembly.statistics_wrappers)
-        return policy
+        return self._saver.policy()
 
     def evaluate(self, episodes: int | None = None) -> dict[str, float | None]:
         """The deterministic policy's mean `return` and `success`, on `eval_episodes` unseen episodes."""
         episodes = whole_number("episodes", episodes or self._runner.settings.eval_episodes or 10)
         with self._on_backend():
+            self._send_changes()
             self._runner.pause(must=True, eval_every=0)
             mean_return, success = self._reporter.evaluate(episodes).averages()
         return {"return": mean_return, "success": success}
@@ -225,6 +173,7 @@ class Trainer:
         if self._launched.rank:
             return
         self._apply(settings, envs)
+        self._saver.saved_at = None
         if self._ranks.size > 1:
             self._unsent.append([settings, envs])
 
@@ -253,9 +202,13 @@ class Trainer:
                 return True
             raise RuntimeError("this Trainer is closed")
         notice = "" if self._ranks.rank else _STOPPING
-        with self._on_backend(), self._guarding_the_folder(), self._display() as show:  # noqa: SIM117
-            with deferred_signals(notice) as signals:
-                return self._run(stop, signals, show)
+        with (
+            self._on_backend(),
+            self._saver.guarding(),
+            self._display() as show,
+            deferred_signals(notice) as signals,
+        ):
+            return self._run(stop, signals, show)
 
     def _display(self) -> contextlib.AbstractContextManager[Callable[[Metrics], None] | None]:
         if self._shows_progress and not self._ranks.rank:
@@ -268,22 +221,24 @@ class Trainer:
         reporter = self._reporter
         self._send_changes()
         runner.resume_clock()
-        signal = is_asked_to_stop = 0
+        signal = 0
+        is_asked_to_stop = 0
         while (runner.step < stop or reporter.reported_at < runner.step) and not (signal or is_asked_to_stop):
             before = runner.step
             row = self._advance(stop)
             wants_to_stop = row is not None and not self._ranks.rank and self._log(row, show)
             is_checkpoint_due = passes(reporter.checkpoint_every, before, runner.step)
+            # One message tells every rank what any of them has seen.
             signal, is_asked_to_stop, has_changes, saves = self._ranks.largest_of_each(
                 signals[0] if signals else runner.signal,
                 wants_to_stop,
                 len(self._unsent),
-                is_checkpoint_due and self._files.wants_checkpoint(),
+                is_checkpoint_due and self._saver.wants_checkpoint(),
             )
             if has_changes:
                 self._send_changes()
             if saves or signal or is_asked_to_stop or runner.step == self.steps:
-                self._save()
+                self._saver.save()
 
         if signal and not signals:  # only another process has had it
             if not self._ranks.rank:
@@ -300,9 +255,9 @@ class Trainer:
         try:
             if reporter.reported_at == runner.step:
                 runner.step_in_progress = runner.step + 1
-                self._is_between_steps = False
+                runner.is_between_steps = False
                 runner.advance(min(stop, reporter.next_pause()), reporter.next_row())
-                self._is_between_steps = True
+                runner.is_between_steps = True
             runner.step_in_progress = runner.step
             return reporter.report()
         except SystemExit as exit_:
@@ -313,13 +268,12 @@ class Trainer:
 
     def _log(self, row: Metrics, show: Callable[[Metrics], None] | None) -> bool:
         """Returns whether the callback asks to stop."""
-        self.metrics.append(row)
-        self._files.append(row)
+        self._saver.log(row)
         if show:
             with contextlib.suppress(OSError):  # a closed pipe or terminal must not cost the run
                 show(row)
         if row["eval_return"] is not None:
-            self._save_policy()
+            self._saver.save_policy()
         answer = self._callback(dict(row)) if self._callback else None
         return isinstance(answer, bool | np.bool_) and bool(answer)
 
@@ -328,77 +282,12 @@ class Trainer:
     def state_dict(self) -> state.StateDict:
         """All that a checkpoint holds, the replay buffer included. Under mpiexec only rank 0 gets it."""
         with self._on_backend():
-            return {name: np.array(array) for name, array in self._checkpoint().items()}
+            return {name: np.array(array) for name, array in self._saver.arrays().items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a state of this run, or of another with the same agent, spaces and sizes."""
-        self._check_not_past_the_end(state_dict, "the state")
         with self._on_backend():
-            try:
-                self._restore(dict(state_dict))
-            except KeyError as error:
-                raise ValueError(
-                    f"this is not the state of a Trainer with this agent: it lacks {error}"
-                ) from None
-        self.metrics = [row for row in self.metrics if (row["step"] or 0) <= self.step]
-        self._files.begin(self._assembly.saved, self.metrics)
-        self._saved_at = None
-
-    def _checkpoint(self) -> state.StateDict:
-        arrays = self._runner.checkpoint()
-        if not arrays:  # only rank 0 has them
-            return {}
-        first = vars(self._first_settings)
-        retuned = {name: value for name, value in vars(self.agent.settings).items() if value != first[name]}
-        return arrays | self._reporter.checkpoint() | {"loop.retuned": to_bytes(retuned)}
-
-    def _restore(self, arrays: state.StateDict) -> None:
-        counters = {name: array for name, array in arrays.items() if name.startswith("loop.")}
-        common = self._ranks.scatter([counters] * self._ranks.size)
-        self.agent.settings = self._first_settings
-        self.agent.retune(**from_bytes(common["loop.retuned"]))
-        self._runner.restore(arrays)
-        self._reporter.restore(common)
-
-    def _save_policy(self) -> None:
-        # A loss is measured before its update, so the last update may have diverged unseen.
-        for name, values in self.agent.state_dict().items():
-            if not np.isfinite(values).all():
-                raise FloatingPointError(f"at step {self.step:,}: {name} is not finite: learning diverged")
-        if self.folder and not self._launched.rank:
-            self._files.save_policy(self.policy())
-
-    def _save(self) -> None:
-        self._save_policy()
-        if self.folder:
-            self._files.save_checkpoint(self._checkpoint(), self.metrics)
-        self._saved_at = self.step
-
-    @contextlib.contextmanager
-    def _guarding_the_folder(self) -> Iterator[None]:
-        """After an error, keep what is sound. A run that never got going leaves its folder free."""
-        try:
-            yield
-        except BaseException as error:
-            if not self.folder or self._launched.rank:
-                raise
-            # Other ranks would not join in a checkpoint.
-            if isinstance(error, Exception) and self._is_whole_after(error) and self._ranks.size == 1:
-                with contextlib.suppress(Exception):
-                    self._save()
-            if self._saved_at is None and not self.metrics:
-                run_folder.abandon(self.folder)
-            elif isinstance(error, Exception) and not isinstance(error, FloatingPointError):
-                with contextlib.suppress(Exception):
-                    self._save_policy()  # the fault lay elsewhere, so the weights are worth keeping
-            raise
-
-    def _is_whole_after(self, error: Exception) -> bool:
-        """An error from evaluation, a callback or the environment leaves the run's state whole."""
-        if self._is_between_steps or isinstance(error, ConnectionError):
-            return self.step > 0
-        has_work = bool(self.metrics) or self._saved_at is not None
-        return has_work and self._runner.is_collecting and failures.is_from_outside(error)
+            self._saver.load(dict(state_dict))
 
     # Closing
 
@@ -421,6 +310,6 @@ class Trainer:
             self._stack.__exit__(kind, error, trace)
             return
         with self._stack, self._on_backend():
-            if self._ranks.largest(self._is_between_steps and self._saved_at != self.step):
-                self._save()
+            if self._ranks.largest(self._runner.is_between_steps and not self._saver.is_up_to_date()):
+                self._saver.save()
             self._finish()

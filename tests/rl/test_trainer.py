@@ -115,7 +115,7 @@ def test_loaded_counters_do_not_stop_learning(algo):
     ],
 )
 def test_retuning_reaches_recorded_steps(algo, base, changes):
-    """A run that has recorded with other values, and is then rewound and retuned, equals one built with them."""
+    """A run that has recorded its steps, then is rewound and retuned, equals one built with those values."""
     with rl.Trainer(Point, algo, **base | changes) as built, rl.Trainer(Point, algo, **base) as retuned:
         start = retuned.state_dict()
         retuned.run_until(100)

@@ -12,9 +12,9 @@ from minitensor.checks import whole_number
 from minitensor.envs import make
 from minitensor.envs.copies import Copies
 from minitensor.envs.episodes import Transition, take_step
+from minitensor.envs.factory import EnvFactory
 from minitensor.envs.global_random import PrivateGenerators, usage_of
 from minitensor.envs.goal_functions import goal_function
-from minitensor.envs.origin import Origin
 from minitensor.envs.remote import wire
 from minitensor.envs.remote.channel import Channel
 from minitensor.envs.tripwire import reads_arguments
@@ -55,13 +55,13 @@ def _outcome(step: Transition) -> list[Any]:
 class _Session:
     """A client's environment, and the copies of it that the client asks for. `stack` closes the copies."""
 
-    def __init__(self, origin: Origin, most_copies: int, stack: contextlib.ExitStack) -> None:
-        self._origin = origin
+    def __init__(self, factory: EnvFactory, most_copies: int, stack: contextlib.ExitStack) -> None:
+        self._factory = factory
         self._most_copies = most_copies
         self._stack = stack
-        self._env: Any = origin.env
+        self._env: Any = factory.env
         self._copies: Copies | None = None
-        self._generators = PrivateGenerators(usage_of(origin.env))
+        self._generators = PrivateGenerators(usage_of(factory.env))
         self._generators.seed(secrets.randbits(32))  # for a client that never gives a seed
 
     def reset(self, seed: int | None, options: Any) -> list[Any]:
@@ -84,7 +84,7 @@ class _Session:
         if whole_number("count", count) > self._most_copies:
             raise ValueError(f"{count} copies are more than its --max-copies, {self._most_copies}")
         if self._copies is None:
-            self._copies = self._stack.enter_context(self._origin.copies(count))
+            self._copies = self._stack.enter_context(self._factory.copies(count))
         self._copies.reset(dict(seeds))
         return [self._copies.observations[index] for index, _ in seeds]
 
@@ -134,6 +134,6 @@ def serve_client(
             channel.send(_error_answer(error))
             raise
         channel.send(wire.packed([None, hello]))
-        session = _Session(Origin(name, arguments, env), most_copies, stack)
+        session = _Session(EnvFactory(name, arguments, env), most_copies, stack)
         while True:
             channel.send(_answer(session, channel.receive()))

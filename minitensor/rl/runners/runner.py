@@ -77,6 +77,7 @@ class Runner(ABC):
         self.step = 0
         self.first_step = 0  # at which the present episodes' seeds and the rounds of updates began
         self.step_in_progress = 0  # which an error belongs to
+        self.is_between_steps = True  # so nothing is half stored or half learnt; false during `advance`
         self.is_collecting = False  # whether it is waiting for steps, with nothing half stored or learnt
         self.waits_for_episode_end = False  # before an evaluation
         self.signal = 0  # that another process has had, and which asks the run to stop

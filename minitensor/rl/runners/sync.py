@@ -95,10 +95,9 @@ class SyncRunner(Runner):
         settings = own_settings(self.settings, self._shard)
         round_steps = self._shard.steps_by(agent.update_every)
         options: dict[str, Any] = {"collects_ahead": agent.collects_ahead, "keeps_infos": needs_infos(agent)}
+        open_collector: Any = functools.partial(collecting, is_alone=self._shard.is_whole)
         if self.workers:
             open_collector = functools.partial(collecting_in_workers, workers=self.workers)
-        else:
-            open_collector = functools.partial(collecting, is_alone=self._shard.is_whole)
         opened = open_collector(self._actor, agent.schema, self.factory, settings, round_steps, **options)
         with opened as self._collector:
             self.waits_for_episode_end = self._collector.waits_for_episode_end
