@@ -16,7 +16,7 @@ from minitensor.cli import main
 from minitensor.envs.remote import wire
 from minitensor.envs.remote.channel import VERSION
 from tests.conftest import needs
-from tests.envs.test_remote import POINT, TOKEN, serving, works
+from tests.envs.remote.test_remote import POINT, TOKEN, serving, works
 from tests.runs import BRIEF, timeless
 
 ELLIPTIC = "-newkey ec -pkeyopt ec_paramgen_curve:P-256"
