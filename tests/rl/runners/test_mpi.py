@@ -116,7 +116,7 @@ def test_ctrl_c_in_a_terminal(mpiexec, algo, ranks):
     [
         (["--set=gama=0.9"], "did you mean 'gamma'"),
         (["--algo=dqn", "--set=batch_size=1"], "batch_size=1 is too few for 2 ranks"),
-        (["--algo=ga3c"], "ga3c runs on one machine"),
+        (["--algo=ga3c"], "as ga3c has, runs on one machine"),
     ],
 )
 def test_a_mistake_is_shown_once(mpiexec, flags, message):
