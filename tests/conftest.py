@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -123,6 +124,13 @@ def cuda(request, fresh_state):
 def mode(request):
     """A decorator: nothing, or `capture`."""
     return mt.capture if request.param == "captured" else lambda function: function
+
+
+@pytest.fixture
+def mpiexec():
+    found = shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+    needs(found and importlib.util.find_spec("mpi4py"), "the mpi extra")
+    return found
 
 
 @pytest.fixture(scope="session")
