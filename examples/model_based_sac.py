@@ -50,7 +50,7 @@ class ModelBasedSAC(rl.SAC):
         model_loss = self.fit_model(batch)
 
         # Short rollouts of the current policy branch off from the real observations.
-        batches = [batch]
+        batches = [batch.replace(weight=batch.weight * mt.ones_like(batch.reward))]  # a weight for each row
         observation = batch.observation
         for _ in range(self.settings.horizon):
             imagined = self.imagine(observation)
@@ -83,12 +83,13 @@ class ModelBasedSAC(rl.SAC):
             reward=reward,
             next_observation=observation + change,
             discount=mt.where(terminated, 0.0, self.settings.gamma),
+            weight=mt.ones_like(reward),
         )
 
 
 def join(batches: list[rl.Batch]) -> rl.Batch:
     """The first batch, with the others' steps after its own."""
     fields = {}
-    for name in ("observation", "action", "reward", "next_observation", "discount"):
+    for name in ("observation", "action", "reward", "next_observation", "discount", "weight"):
         fields[name] = mt.concat([getattr(batch, name) for batch in batches])
     return batches[0].replace(**fields)

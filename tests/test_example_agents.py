@@ -75,6 +75,11 @@ def test_the_policy_exports_without_the_agents_module(algo, monkeypatch):
     np.testing.assert_allclose(actions, expected, atol=1e-5)
 
 
+def test_imagined_steps_combine_with_priorities():
+    env, settings = BRIEF_RUNS[MODEL_BASED]
+    assert rl.train(env, MODEL_BASED, prioritized=True, **settings).metrics[-1]["model_loss"] > 0
+
+
 @pytest.mark.slow
 @each_example
 def test_one_of_several_seeds_equals_a_run_of_its_own(algo, tmp_path):
