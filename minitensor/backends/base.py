@@ -48,7 +48,8 @@ class Backend(ABC):
     def copy(self, target: View, source: View) -> None:
         """Between two views of one shape and dtype that do not overlap."""
 
-    # A replay moves its arguments and results through the same views each time, so these can prepare.
+    # A replay passes its arguments and results through the same views each time. These two return
+    # functions, so that a backend can do its preparation once.
 
     def writer(self, view: View) -> Callable[[Array | float], None]:
         return functools.partial(self.write, view)
@@ -72,7 +73,7 @@ class Backend(ABC):
         """Prepare ops whose buffers all have memory. The caller keeps them alive."""
 
     def load_kernels(self) -> None:
-        """Do now whatever the first Program would wait for."""
+        """Compile or load the kernels now, so that the first Program does not wait for them."""
         scalar = View.new(self, (), FLOAT32)
         self.build([Op("map", "copy", FLOAT32, (scalar,), (0.0,))])(1)
 
@@ -86,17 +87,15 @@ class Backend(ABC):
 
     def configure(self, **changes: Any) -> None:
         """Change the options that are not None."""
-        changes, options = (
-            {name: value for name, value in changes.items() if value is not None},
-            self.options(),
-        )
+        changes = {name: value for name, value in changes.items() if value is not None}
+        options = self.options()
         for name in changes.keys() - options.keys():
             owner = "the 'cpu' backend" if name == "threads" else "the CUDA backends"
             raise ValueError(f"{name} is for {owner}, not for {self.name!r}")
         self._apply(options | changes)
 
     def _apply(self, options: dict[str, Any]) -> None:  # noqa: B027
-        """Take all of `options`, or raise and take none."""
+        """Set all of `options`. If one is invalid, raise and change nothing."""
 
     # For backends that work while the host goes on.
 

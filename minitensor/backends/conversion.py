@@ -57,7 +57,8 @@ def to_shape(*lengths: Any) -> Shape:
 
 def infer_shape(wanted: Shape, current: Shape) -> Shape:
     """`wanted` with its -1 filled in, so that it holds as many elements as `current`."""
-    size, known = math.prod(current), -math.prod(wanted)
+    size = math.prod(current)
+    known = -math.prod(wanted)  # the product of the other lengths, if exactly one is -1
     shape = wanted
     if wanted.count(-1) == 1 and known > 0:
         shape = tuple(size // known if length == -1 else length for length in wanted)

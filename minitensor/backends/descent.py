@@ -20,7 +20,10 @@ def _writes(op: Op, *buffers: Buffer) -> bool:
 
 
 def _product_before(ops: Sequence[Op], step: Op) -> int | None:
-    """Where the gradient's last term is added, if nothing else sees it or changes its operands."""
+    """The position of the `gradient += a @ b` that can be fused with the SGD `step`, or None.
+
+    It must be the last op to use the gradient, and no later op may change `a` or `b`.
+    """
     weight, gradient = step.outputs
     received = cast(View, step.inputs[1])
     for at in reversed(range(len(ops))):
@@ -28,35 +31,44 @@ def _product_before(ops: Sequence[Op], step: Op) -> int | None:
             break
     else:
         return None
-    product, later = ops[at], ops[at + 1 :]
-    if product[:2] != ("matmul", "identity") or not product.outputs == product.inputs[2:] == (gradient,):
+    product = ops[at]
+    if product.kind != "matmul" or product.function != "identity":
+        return None
+    adds_to_gradient = product.outputs == (gradient,) and product.inputs[2:] == (gradient,)
+    if not adds_to_gradient:
         return None
     a, b, _ = cast(tuple[View, ...], product.inputs)
-    if a.size > gradient.size or {a.buffer, b.buffer} & {weight.buffer, gradient.buffer}:
+    if a.size > gradient.size:  # scaling a would cost more than storing the gradient
         return None
-    marking = Op("map", "copy", INT64, (received,), (1,))
-    if [op for op in later if _writes(op, a.buffer, b.buffer, received.buffer)] != [marking]:
+    if {a.buffer, b.buffer} & {weight.buffer, gradient.buffer}:
         return None
-    return at
+    set_received = Op("map", "copy", INT64, (received,), (1,))
+    later_writes = [op for op in ops[at + 1 :] if _writes(op, a.buffer, b.buffer, received.buffer)]
+    return at if later_writes == [set_received] else None
 
 
-def descend_directly(ops: Sequence[Op], owner: object) -> list[Op]:
-    """`owner` marks the recording's intermediates."""
+def fuse_sgd_step(ops: Sequence[Op], owner: object) -> list[Op]:
+    """Rewrite each plain SGD step that allows it. `owner` is the recording's identity."""
 
     def new(like: View, shape: Shape, dtype: DType) -> View:
         return View.new(like.buffer.backend, shape, dtype, owner)
 
     done: list[Op] = []
     for op in ops:
-        at = _product_before(done, op) if op[:2] == ("sgd", "plain") else None
+        is_plain_sgd = op.kind == "sgd" and op.function == "plain"
+        at = _product_before(done, op) if is_plain_sgd else None
         if at is None:
             done.append(op)
             continue
-        weight, (steps, received, settings) = op.outputs[0], cast(tuple[View, ...], op.inputs)
+        weight = op.outputs[0]
+        steps, received, settings = cast(tuple[View, ...], op.inputs)
         a, b, _ = cast(tuple[View, ...], done[at].inputs)
-        lr, sign = (settings.sliced([SGD_SETTINGS.index(name)]) for name in ("lr", "sign"))
-        had_gradient, rate = new(a, (), INT64), new(a, (), FLOAT64)
-        scaled = new(a, a.shape[::-1], op.dtype)  # a is a transposed batch, and is scaled as it lies
+        lr = settings.sliced([SGD_SETTINGS.index("lr")])
+        sign = settings.sliced([SGD_SETTINGS.index("sign")])
+        had_gradient = new(a, (), INT64)
+        rate = new(a, (), FLOAT64)
+        scaled = new(a, a.shape[::-1], op.dtype)  # a is a transposed batch: scale it in memory order
+        # In the product's place, note whether the step has an earlier gradient to apply.
         done[at] = Op("map", "copy", INT64, (had_gradient,), (received,))
         done += [
             op._replace(inputs=(steps, had_gradient, settings)),

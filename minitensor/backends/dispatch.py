@@ -36,12 +36,14 @@ def map_into(out: View, function: str, dtype: DType, *inputs: Operand) -> View:
 
 
 def map_new(result: DType, function: str, dtype: DType, *inputs: Operand) -> View:
+    """function(inputs), computed in `dtype`, in a new view of dtype `result`."""
     views = [x for x in inputs if isinstance(x, View)]
     shape = broadcast_shapes(*[view.shape for view in views])
     return map_into(allocate(views[0].buffer.backend, shape, result), function, dtype, *inputs)
 
 
 def assign(out: View, source: Operand) -> View:
+    """out[...] = source"""
     if not isinstance(source, View):
         return map_into(out, "copy", out.dtype, np.array(source, out.dtype).item())
     while len(source.shape) > len(out.shape) and source.shape[0] == 1:
@@ -51,7 +53,8 @@ def assign(out: View, source: Operand) -> View:
 
 
 def copy(view: View, dtype: DType | None = None) -> View:
-    return assign(allocate(view.buffer.backend, view.shape, view.dtype if dtype is None else dtype), view)
+    out = allocate(view.buffer.backend, view.shape, view.dtype if dtype is None else dtype)
+    return assign(out, view)
 
 
 def cast(view: View, dtype: DType) -> View:
@@ -70,13 +73,16 @@ def reshape(view: View, shape: Shape) -> View:
 
 def dense(view: View, shape: Shape, dtype: DType) -> View:
     """`view` as a contiguous operand, copied only if it has to be."""
-    return reshape(view if view.dtype == dtype and view.contiguous else copy(view, dtype), shape)
+    if view.dtype != dtype or not view.contiguous:
+        view = copy(view, dtype)
+    return reshape(view, shape)
 
 
 def note_assignment(view: View) -> None:
-    """Every change that a user makes to an existing tensor ends here."""
+    """Count a user's write to an existing tensor. Every such write must call it."""
     log = recording.undo_log()
-    if not (log and log.covers(view.buffer)):
+    will_be_undone = log is not None and log.covers(view.buffer)
+    if not will_be_undone:
         view.buffer.version += 1
         note_replays_write(view)
     if view.buffer.write_flag is not None:
@@ -103,7 +109,8 @@ def matmul(a: View, b: View) -> View:
         return reshape(matmul(a.sliced([None]), b), (*b.shape[:-2], b.shape[-1]))
     result = dtypes.promote(a.dtype, b.dtype)
     dtype = result if result.kind == "f" else FLOAT64  # exact for integers up to 2**53
-    a, b = cast(a, dtype), cast(b, dtype)
+    a = cast(a, dtype)
+    b = cast(b, dtype)
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     k, n = b.shape[-2:]
     out = allocate(a.buffer.backend, (*batch, a.shape[-2], n), dtype)
@@ -113,7 +120,8 @@ def matmul(a: View, b: View) -> View:
         rows = math.prod(a.shape[:-1])
         emit(Op("matmul", "identity", dtype, (reshape(out, (rows, n)),), (reshape(a, (rows, k)), b)))
     else:
-        a, b = a.broadcast(batch + a.shape[-2:]), b.broadcast(batch + b.shape[-2:])
+        a = a.broadcast(batch + a.shape[-2:])
+        b = b.broadcast(batch + b.shape[-2:])
         for at in np.ndindex(*batch):
             emit(Op("matmul", "identity", dtype, (out.sliced(at),), (a.sliced(at), b.sliced(at))))
     return out if dtype == result else cast(copy(out, INT64), result)
@@ -124,7 +132,9 @@ def reduce(function: str, view: View, axes: Sequence[int]) -> View:
     kept = [axis for axis in range(len(view.shape)) if axis not in axes]
     before = [axis for axis in kept if axes and axis < axes[0]]
     after = kept[len(before) :]
-    outer, length, inner = (math.prod(view.shape[axis] for axis in group) for group in (before, axes, after))
+    outer = math.prod(view.shape[axis] for axis in before)
+    length = math.prod(view.shape[axis] for axis in axes)
+    inner = math.prod(view.shape[axis] for axis in after)
     dtype = dtypes.arithmetic(view.dtype)
     shape = tuple(view.shape[axis] for axis in kept)
     out = allocate(view.buffer.backend, shape, INT64 if function.startswith("arg") else dtype)
@@ -140,7 +150,9 @@ def reduce(function: str, view: View, axes: Sequence[int]) -> View:
 def as_table(view: View) -> View | None:
     """`view` as (rows, width) with each row contiguous, or None where that takes a copy."""
     table = view.reshaped((view.shape[0], math.prod(view.shape[1:])))
-    return table if table is not None and (table.shape[1] <= 1 or table.strides[1] == 1) else None
+    if table is None or (table.shape[1] > 1 and table.strides[1] != 1):
+        return None
+    return table
 
 
 def gather(view: View, index: View, function: str = "wrap") -> View:
@@ -184,7 +196,8 @@ def random(function: str, state: View, shape: Shape, dtype: DType) -> View:
 @functools.cache
 def map_dtypes(function: str, kinds: tuple[str, ...]) -> tuple[DType, DType]:
     """The result and arithmetic dtypes, given each operand's dtype character or a number's type name."""
-    kinds = kinds[1:] if function == "where" else kinds  # its condition has no say
+    if function == "where":
+        kinds = kinds[1:]  # the condition does not affect the dtype
     typed = [np.dtype(kind) for kind in kinds if kind not in NUMBER_KINDS]
     common = functools.reduce(dtypes.promote, typed, BOOL) if typed or function == "where" else FLOAT64
     if common.kind != "f" and "float" in kinds:
@@ -202,4 +215,6 @@ def map_dtypes(function: str, kinds: tuple[str, ...]) -> tuple[DType, DType]:
         result = dtypes.FLOAT32
     in_floats = common.kind == "f" or function in ops.FLOAT_ONLY
     has_integers = any(dtype.kind == "i" for dtype in typed)  # float32 would round a large one
-    return result, FLOAT64 if in_floats and (has_integers or common.kind != "f") else common
+    if in_floats and (has_integers or common.kind != "f"):
+        return result, FLOAT64
+    return result, common

@@ -38,10 +38,12 @@ INSTRUCTION = np.dtype(
 
 
 def function_codes(kind: str, *names: str) -> tuple[int, ...]:
+    """The numbers that stand for these functions in an instruction."""
     return tuple(FUNCTIONS[kind].index(name) for name in names)
 
 
 def _describe(view: View, address: int) -> tuple[Any, ...]:
+    """An OPERAND record for `view`, whose buffer starts at `address`."""
     ndim = len(view.shape)
     if ndim > MAX_DIMS:
         raise ValueError(f"compiled kernels take up to {MAX_DIMS} strided dimensions, got shape {view.shape}")
@@ -52,6 +54,7 @@ def _describe(view: View, address: int) -> tuple[Any, ...]:
 
 
 def encode(ops: Sequence[Op], kernel_of: Callable[[Op], int], address_of: Callable[[Any], int]) -> Array:
+    """One INSTRUCTION for each op. `address_of` takes a buffer's memory."""
     table = np.zeros(len(ops), INSTRUCTION)
     table["kernel"] = [kernel_of(op) for op in ops]
     table["function"] = [FUNCTIONS[op.kind].index(op.function) for op in ops]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 MOST_THREADS = 64
-place_on_machine: int | None = None  # among a job's ranks, which take the machine's GPUs in turn
+place_on_machine: int | None = None  # this process's rank among those on its machine, which picks its GPU
 
 _GROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
@@ -46,11 +46,12 @@ def available_cores() -> int:
 
 
 def available_memory() -> float:
-    """In bytes, counting the page cache as free. Where the system does not say, all that there is."""
+    """Free bytes, counting the page cache as free. Where the system does not report that, the total."""
     free = math.inf
     with suppress(AttributeError, OSError, ValueError, IndexError):
         free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        free = 1024 * int(_MEMINFO.read_text().partition("MemAvailable:")[2].split()[0])
+        kibibytes = _MEMINFO.read_text().partition("MemAvailable:")[2].split()[0]
+        free = 1024 * int(kibibytes)
     for (limit,) in _limits("memory", ("memory.limit_in_bytes",), "memory.max"):
         free = min(free, limit)
     return free

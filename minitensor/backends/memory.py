@@ -35,8 +35,8 @@ class Buffer:
 
     # Most buffers keep these defaults, so making one does not set them.
     version = 0  # counts assignments, so a layer can tell that what it kept has changed
-    replays: tuple[RunCount, ...] = ()  # of the recordings that assign to it
-    write_flag: View | None = None  # a gradient's: a scalar that every assignment sets to 1
+    replays: tuple[RunCount, ...] = ()  # the run counts of the recordings that assign to it
+    write_flag: View | None = None  # only on a gradient: a scalar that every assignment sets to 1
     sources: Mapping[int, int] = MappingProxyType({})  # by layer, the latest forward pass that it comes from
 
     def __init__(
@@ -46,7 +46,9 @@ class Buffer:
         self.size = size
         self.dtype = dtype
         self.owner = owner
-        self.memory: Any = backend.allocate(self.nbytes) if owner is None and memory is None else memory
+        if owner is None and memory is None:
+            memory = backend.allocate(self.nbytes)
+        self.memory: Any = memory
 
     @property
     def writes(self) -> int:
@@ -60,7 +62,8 @@ class Buffer:
 
 @functools.lru_cache(maxsize=1024)
 def row_major_strides(shape: Shape) -> Shape:
-    strides, step = [], 1
+    strides = []
+    step = 1
     for length in reversed(shape):
         strides.append(step)
         step *= length
@@ -124,7 +127,8 @@ class View(NamedTuple):
         if self.size == 0:
             return View(self.buffer, shape, row_major_strides(shape))
         runs = self.collapsed()
-        lengths, steps = list(runs.shape), list(runs.strides)
+        lengths = list(runs.shape)
+        steps = list(runs.strides)
         strides = []
         for length in reversed(shape):  # each new dimension is cut from the innermost run left
             if lengths[-1] == 1 and len(lengths) > 1:
@@ -153,13 +157,15 @@ class View(NamedTuple):
         """NumPy's basic indexing. Dimensions past the last item are kept whole."""
         shape: list[int] = []
         strides: list[int] = []
-        offset, axis = self.offset, 0
+        offset = self.offset
+        axis = 0
         for item in items:
             if item is None:
                 shape.append(1)
                 strides.append(0)
                 continue
-            length, stride = self.shape[axis], self.strides[axis]
+            length = self.shape[axis]
+            stride = self.strides[axis]
             if isinstance(item, slice):
                 positions = range(length)[item]
                 shape.append(len(positions))
@@ -171,4 +177,6 @@ class View(NamedTuple):
                 raise IndexError(f"index {item} is out of range for axis {axis} of shape {self.shape}")
             axis += 1
         whole_shape = (*shape, *self.shape[axis:])
-        return View(self.buffer, whole_shape, (*strides, *self.strides[axis:]), offset * all(whole_shape))
+        if 0 in whole_shape:
+            offset = 0  # an empty slice may start outside the buffer
+        return View(self.buffer, whole_shape, (*strides, *self.strides[axis:]), offset)

@@ -59,6 +59,8 @@ RANDOM_MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
 class Op(NamedTuple):
+    """One operation, as the table above describes it."""
+
     kind: str
     function: str
     dtype: DType  # what the arithmetic is done in

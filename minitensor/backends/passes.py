@@ -11,9 +11,9 @@ from minitensor.backends.ops import Op, Operand
 
 
 def drop_unused(ops: Sequence[Op], results: Collection[Buffer]) -> list[Op]:
-    """Keep the ops that lead to a result or to a lasting tensor.
+    """Keep the ops that lead to a result, or to a tensor that outlives the recording.
 
-    So a layer can always compute its input's gradient: for a first layer, that product goes here.
+    A layer can therefore always compute its input's gradient. For a first layer, this pass removes it.
     """
     needed = set(results)
     kept = []
@@ -25,6 +25,7 @@ def drop_unused(ops: Sequence[Op], results: Collection[Buffer]) -> list[Op]:
 
 
 def _has_dense_rows(operand: View, like: View) -> bool:
+    """Whether `operand`, broadcast to the matrix `like`, has its dtype and contiguous rows."""
     if operand.dtype != like.dtype:
         return False
     return like.shape[1] == 1 or operand.broadcast(like.shape).strides[1] == 1
@@ -36,22 +37,31 @@ def _is_zero(operand: Operand) -> bool:
 
 def _merged(first: Op, second: Op) -> Op | None:
     """One op that does both, where `second` is a map and the only reader of `first`'s output."""
-    link, out = first.outputs[0], second.outputs[0]
+    link = first.outputs[0]  # the intermediate that would disappear
+    out = second.outputs[0]
     others = [operand for operand in second.inputs if operand != link]
-    if len(others) != len(second.inputs) - 1 or out.shape != link.shape or first.dtype != second.dtype:
+    reads_link_once = len(others) == len(second.inputs) - 1
+    if not reads_link_once or out.shape != link.shape or first.dtype != second.dtype:
         return None
-    if any(isinstance(x, View) and x.buffer is out.buffer for x in first.inputs):
+    overwrites_input = any(isinstance(x, View) and x.buffer is out.buffer for x in first.inputs)
+    if overwrites_input:
         return None
+
+    # x * (0 < y), which is ReLU's backward pass.
     if first.function == "less" and _is_zero(first.inputs[0]) and second.function == "multiply":
         return Op("map", "gate", first.dtype, (out,), (others[0], first.inputs[1]))
+
+    # Everything else folds into a matmul that has no function yet.
     if first.kind != "matmul" or first.function != "identity" or not _has_dense_rows(out, link):
         return None
     if second.function == "copy":
         return first._replace(outputs=(out,))
-    adds_or_gates = second.function == "add" or (second.function == "gate" and second.inputs[0] == link)
-    if adds_or_gates and len(first.inputs) == 2 and isinstance(extra := others[0], View):
-        function = "identity" if second.function == "add" else "gate"
-        if _has_dense_rows(extra, link) and (function == "identity" or extra.buffer is not out.buffer):
+    has_addend = len(first.inputs) > 2
+    if not has_addend and others and isinstance(extra := others[0], View):
+        adds = second.function == "add"
+        gates = second.function == "gate" and second.inputs[0] == link and extra.buffer is not out.buffer
+        if (adds or gates) and _has_dense_rows(extra, link):
+            function = "identity" if adds else "gate"
             return Op("matmul", function, first.dtype, (out,), (*first.inputs, extra.broadcast(out.shape)))
     if second.function == "maximum" and _is_zero(others[0]):
         return first._replace(function="relu", outputs=(out,))
@@ -67,8 +77,10 @@ def fuse(ops: Sequence[Op], results: Collection[Buffer]) -> list[Op]:
     for op in ops:
         while fused and op.kind == "map":
             link = fused[-1].outputs[0].buffer
-            private = link.owner is not None and link not in results and uses[link] == 2
-            if not private or (merged := _merged(fused[-1], op)) is None:
+            # Two uses are the previous op's write and one read.
+            is_read_once = link.owner is not None and link not in results and uses[link] == 2
+            merged = _merged(fused[-1], op) if is_read_once else None
+            if merged is None:
                 break
             op = merged
             fused.pop()
@@ -77,16 +89,18 @@ def fuse(ops: Sequence[Op], results: Collection[Buffer]) -> list[Op]:
 
 
 def assign_memory(ops: Sequence[Op], results: Collection[Buffer], threads: Sequence[int] = ()) -> None:
-    """Give each intermediate its memory, reusing what is finished with so that a step stays in cache.
+    """Give each intermediate its memory, reusing that of dead ones so that a step stays in cache.
 
-    If each op has its thread, one reuses only what it alone has used, so that reuse never makes it wait.
+    `threads` gives each op's thread. A thread reuses only memory that no other has used, so reuse never
+    makes it wait.
     """
-    threads, users = threads or [0] * len(ops), defaultdict(set)
+    threads = threads or [0] * len(ops)
+    users = defaultdict(set)  # the threads that use each buffer
     for op, thread in zip(ops, threads, strict=True):
         for view in op.views():
             users[view.buffer].add(thread)
     last_use = {view.buffer: position for position, op in enumerate(ops) for view in op.views()}
-    free: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)
+    free: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)  # by thread and size
     for buffer in results:
         if buffer.memory is None:
             buffer.memory = buffer.backend.allocate(buffer.nbytes)

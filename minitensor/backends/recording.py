@@ -12,7 +12,7 @@ from minitensor.backends.dtypes import Array, DType
 from minitensor.backends.memory import Buffer, Shape, View
 from minitensor.backends.ops import Op
 
-HOST = "host"  # the kind of an op that no backend sees: a Program is cut there
+HOST = "host"  # the kind of an op that calls Python. A Program is split into stages around it
 
 
 class Recording:
@@ -24,7 +24,7 @@ class Recording:
         self.host_calls: dict[View, Callable[[Array], object]] = {}  # by the view that each works on
         self.constants: set[Buffer] = set()  # host values that it uploaded
         self.assigned: set[Buffer] = set()  # the tensors from outside that the user's code assigns to
-        self.identity = object()  # marks intermediates, which must not keep the op list alive
+        self.identity = object()  # its intermediates' `owner`. `self` there would keep the op list alive
 
 
 class EscapedError(RuntimeError):
@@ -65,7 +65,7 @@ _active: ContextVar[Recording | None] = ContextVar("recording", default=None)
 _undo_log: ContextVar[UndoLog | None] = ContextVar("undo log", default=None)
 
 active = _active.get  # the recording in progress, or None
-undo_log = _undo_log.get  # that of the `predict` in progress, or None
+undo_log = _undo_log.get  # the log of the `predict` in progress, or None
 
 
 @contextmanager
@@ -79,7 +79,7 @@ def logging_to(log: UndoLog | None) -> Iterator[None]:
 
 
 def identity() -> object | None:
-    """What marks the recording in progress, or None when ops run at once."""
+    """The `identity` of the recording in progress, or None when ops run at once."""
     recording = _active.get()
     return None if recording is None else recording.identity
 
@@ -134,6 +134,7 @@ def allocate(backend: Backend, shape: Shape, dtype: DType) -> View:
 
 
 def _inherit_sources(out: Buffer, sources: Mapping[int, int]) -> None:
+    """Merge `sources` into `out.sources`, keeping each layer's latest forward pass."""
     if not out.sources:
         out.sources = sources
     elif out.sources is not sources:
@@ -165,8 +166,11 @@ def emit(op: Op) -> None:
 def call_with_array(function: Callable[[Array], object], view: View) -> None:
     """Let `function` change the view's values, as a NumPy array."""
     backend = view.buffer.backend
-    function(array := backend.native_array(view) if backend.is_host else backend.read(view))
-    if not backend.is_host:
+    if backend.is_host:
+        function(backend.native_array(view))
+    else:
+        array = backend.read(view)
+        function(array)
         backend.write(view, array)
 
 

@@ -92,7 +92,7 @@ def _flush_denormals(moment: Array) -> None:
 
 def _sgd(op: Op, parameter: Array, gradient: Array, *rest: Array) -> None:
     *state, steps, received, settings = rest
-    if not received:
+    if not received:  # no gradient has been written since the last step
         return
     lr, sign, weight_decay, momentum, dampening = settings.tolist()
     step = sign * gradient + weight_decay * parameter
@@ -117,9 +117,9 @@ def _adam(op: Op, parameter: Array, gradient: Array, mean: Array, square: Array,
     _flush_denormals(square)
     if largest_square:
         square = np.maximum(largest_square[0], square, out=largest_square[0])
-    spread = np.sqrt(square) / (1 - beta2 ** int(steps)) ** 0.5 + eps
+    denominator = np.sqrt(square) / (1 - beta2 ** int(steps)) ** 0.5 + eps
     parameter *= 1 - lr * decoupled_decay
-    parameter -= lr / (1 - beta1 ** int(steps)) * mean / spread
+    parameter -= lr / (1 - beta1 ** int(steps)) * mean / denominator
     gradient[...] = 0
 
 
@@ -136,7 +136,8 @@ _KERNELS: dict[str, Callable[..., None]] = {
 
 
 class NumpyBackend(Backend):
-    name, is_host = "numpy", True
+    name = "numpy"
+    is_host = True
 
     def allocate(self, nbytes: int) -> Array:
         if nbytes < _SMALLEST_ALIGNED:
@@ -173,10 +174,14 @@ class NumpyBackend(Backend):
         return functools.partial(self.native_array(view).__setitem__, ...)
 
     def cloner(self, view: View) -> Callable[[], View]:
-        shape, strides, size, dtype = view.shape, row_major_strides(view.shape), view.size, view.dtype
+        shape = view.shape
+        strides = row_major_strides(view.shape)
+        size = view.size
+        dtype = view.dtype
         if size * dtype.itemsize >= _SMALLEST_ALIGNED:
             return super().cloner(view)
         copy = self.native_array(view).copy
+        # This runs for every result of every replay, and tuple.__new__ is faster than View's constructor.
         return lambda: tuple.__new__(View, (Buffer(self, size, dtype, None, copy()), shape, strides, 0))
 
     def _arrays(self, op: Op) -> list[Array | float]:

@@ -91,7 +91,7 @@ def using(backend: Backend) -> Iterator[None]:
 
 @contextmanager
 def configured(backend: Backend, **options: Any) -> Iterator[None]:
-    """`using`, with these options, and with nothing left running however the block ends."""
+    """Use `backend` with these options for a block, and stop its background work when the block ends."""
     earlier = backend.options()
     backend.configure(**options)
     try:

@@ -17,7 +17,7 @@ def read(emit: Emitter, words: Any, at: Any) -> Any:
 
 @primitive(lambda words, at, value: types.int64)
 def exchange(emit: Emitter, words: Any, at: Any, value: Any) -> Any:
-    """Returns what was there."""
+    """Store `value`, and return the word that it replaces."""
     return emit.ir.atomic_rmw("xchg", emit.ir.gep(words, [at]), value, "seq_cst")
 
 

@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from minitensor.backends.cpu.exponentials import on_singles, sines, tanhs
+from minitensor.backends.cpu.exponentials import exp_log_or_sqrt, sin_or_cos, tanh_float32
 from minitensor.backends.cpu.jit import inlined, pasted
 from minitensor.backends.cpu.lanes import load_up_to, maximum, minimum, store_up_to, tanh
 from minitensor.backends.cpu.staging import F32, F64, I64, is_flat, stage
@@ -35,7 +35,8 @@ from minitensor.backends.encoding import function_codes
 CHUNK = 1024  # elements
 _SLOT_BYTES = CHUNK * 8
 SCRATCH_BYTES = 5 * _SLOT_BYTES  # the output, three inputs and a spare
-_INWARD, _OUTWARD = 0, 1
+_INWARD = 0
+_OUTWARD = 1
 
 COPY, NEGATIVE, ABS, SIGN = function_codes("map", "copy", "negative", "abs", "sign")
 ADD, SUBTRACT, MULTIPLY, DIVIDE = function_codes("map", "add", "subtract", "multiply", "divide")
@@ -47,7 +48,9 @@ FLOOR_DIVIDE, REMAINDER, POWER, FLOOR = function_codes("map", "floor_divide", "r
 SQRT, EXP, LOG, LOG1P, TANH, SIN, COS = function_codes(
     "map", "sqrt", "exp", "log", "log1p", "tanh", "sin", "cos"
 )
-_FEW, _PLAIN = 16, sum(1 << code for code in (COPY, ADD, SUBTRACT, MULTIPLY))
+_SMALL_SIZE = 16  # elements
+# Sets of functions, as masks with a bit for each code.
+_SIMPLE = sum(1 << code for code in (COPY, ADD, SUBTRACT, MULTIPLY))
 _ONE_AT_A_TIME = sum(
     1 << code
     for code in (AND, OR, XOR, FLOOR_DIVIDE, REMAINDER, POWER, FLOOR, SQRT, EXP, LOG, LOG1P, SIN, COS)
@@ -126,15 +129,15 @@ def _on_scalars(function: int, a: Scalar, b: Scalar) -> Scalar:
 
 
 @inlined
-def _commonest(function: int, out: Pointer, a: Pointer, b: Pointer, count: int) -> int:
-    """Loops with no choice inside them, over whole vectors. Returns how many elements are done."""
+def _common_loops(function: int, out: Pointer, a: Pointer, b: Pointer, count: int) -> int:
+    """Branch-free loops over whole vectors, for the commonest functions. Returns how many elements it did."""
     lanes = lane_count(out)
     whole = count - count % lanes
     if function == MULTIPLY:
         for i in range(0, whole, lanes):
             store(out, i, load(a, i) * load(b, i))
     elif function in (ADD, SUBTRACT):
-        sign = 1 if function == ADD else -1
+        sign = 1 if function == ADD else -1  # multiplied in, so that one loop serves both with no branch
         for i in range(0, whole, lanes):
             store(out, i, load(a, i) + load(b, i) * sign)
     elif function == COPY:
@@ -153,20 +156,25 @@ def _element(operand: Record, at: int, zero: Scalar, dtype: int) -> Scalar:
 
 
 @inlined
-def _in_place(operand: Record, dtype: int) -> bool:
+def _is_direct(operand: Record, dtype: int) -> bool:
+    """Whether `_element` can read it: a number, or one strided dimension of the right dtype."""
     return bool(operand.address == 0 or (operand.ndim == 1 and operand.dtype == dtype))
 
 
 @pasted
-def _few(op: Record, zero: Scalar, dtype: int) -> bool:
-    """Plain arithmetic on a handful of elements, where staging would be most of the work. If it did it."""
-    function, result, first, last = op.function, op.operands[0], op.operands[1], op.operands[op.count - 1]
-    if result.size > _FEW or not _PLAIN >> function & 1:
+def _map_small(op: Record, zero: Scalar, dtype: int) -> bool:
+    """Simple arithmetic on a few elements, without the cost of staging. Returns whether it ran."""
+    function = op.function
+    result = op.operands[0]
+    first = op.operands[1]
+    last = op.operands[op.count - 1]
+    if result.size > _SMALL_SIZE or not _SIMPLE >> function & 1:
         return False
-    if not (_in_place(result, dtype) and _in_place(first, dtype) and _in_place(last, dtype)):
+    if not (_is_direct(result, dtype) and _is_direct(first, dtype) and _is_direct(last, dtype)):
         return False
     for i in range(result.size):
-        a, b = _element(first, i, zero, dtype), _element(last, i, zero, dtype)
+        a = _element(first, i, zero, dtype)
+        b = _element(last, i, zero, dtype)
         value = a * b if function == MULTIPLY else a + b if function == ADD else a - b
         pointer(result.address, zero)[i * result.strides[0]] = a if function == COPY else value
     return True
@@ -174,41 +182,47 @@ def _few(op: Record, zero: Scalar, dtype: int) -> bool:
 
 @pasted
 def _map(op: Record, scratch: int, zero: Scalar, dtype: int) -> int:
-    if _few(op, zero, dtype):
+    if _map_small(op, zero, dtype):
         return 0
-    function, result, spare = op.function, op.operands[0], scratch + 4 * _SLOT_BYTES
+    function = op.function
+    result = op.operands[0]
+    spare = scratch + 4 * _SLOT_BYTES
     zeros = splat(zero)
     a = b = c = out = pointer(scratch, zero)
     for start in range(0, result.size, CHUNK):
         count = min(CHUNK, result.size - start)
+        # Point out, a, b and c at this chunk of each operand. `c` is the current one, and ends as the last.
         for position in range(op.count):
-            operand, staged = op.operands[position], scratch + position * _SLOT_BYTES
+            operand = op.operands[position]
+            staged = scratch + position * _SLOT_BYTES
             c = pointer(staged, zero)
             if is_flat(operand) and operand.dtype == dtype:
                 c = advance(pointer(operand.address, zero), start)
             elif operand.address == 0:
                 number = convert(operand.integer, zero) if dtype == I64 else convert(operand.real, zero)
-                for i in range(0, count if start == 0 else 0, lane_count(c)):  # it stays for later chunks
+                for i in range(0, count if start == 0 else 0, lane_count(c)):  # later chunks reuse it
                     store(c, i, splat(number))
             elif position > 0:
                 stage(operand, start, count, staged, spare, dtype, _INWARD)
-            out = c if position == 0 else out  # a missing input repeats the last one
+            # A missing input repeats the last one, so that all three can be loaded.
+            out = c if position == 0 else out
             a = c if position <= 1 else a
             b = c if position <= 2 else b
         if dtype == F32 and function in (EXP, LOG, SQRT):
-            on_singles(function, pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
+            exp_log_or_sqrt(function, pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
         elif dtype == F32 and function in (SIN, COS):
-            sines(function, pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
+            sin_or_cos(function, pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
         elif dtype == F32 and function == TANH:
-            tanhs(pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
+            tanh_float32(pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
         elif _ONE_AT_A_TIME >> function & 1:
             for i in range(count):
                 out[i] = _on_scalars(function, a[i], b[i])
         else:
-            done = _commonest(function, out, a, b, count) if dtype == F32 else 0
+            done = _common_loops(function, out, a, b, count) if dtype == F32 else 0
             for i in range(done, count, lane_count(out)):
                 left = count - i
-                x, y = load_up_to(a, i, left, zeros), load_up_to(b, i, left, zeros)
+                x = load_up_to(a, i, left, zeros)
+                y = load_up_to(b, i, left, zeros)
                 z = load_up_to(c, i, left, zeros)
                 store_up_to(out, i, left, _on_vectors(function, x, y, z, zeros))
         if not (is_flat(result) and result.dtype == dtype):

@@ -8,57 +8,70 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from minitensor.backends import ops
-from minitensor.backends.cpu import kernels, sharing, strands
-from minitensor.backends.cpu.pacing import Pacer
-from minitensor.backends.cpu.team import team
+from minitensor.backends.cpu import kernels, scheduling, sharing
+from minitensor.backends.cpu.thread_pool import pool
+from minitensor.backends.cpu.tuning import ThreadTuner
 from minitensor.backends.ops import Op
 
-_WORK_A_THREAD = 2**20  # multiply-adds, or about 20 µs
+_WORK_PER_THREAD = 2**20  # the least that is worth a thread, in multiply-adds: about 20 µs
+_MAX_SCHEDULED_OPS = 1000  # scheduling takes quadratic time
+_MIN_SCHEDULED_SPEEDUP = 1.8  # below it, a thread is often idle and splitting by rows is faster
 
 
 def _placed(program: Sequence[Op], threads: int) -> list[sharing.Placed]:
-    """Strands beat rows only where they keep both threads busy. Planning them takes quadratic time."""
-    if threads == 2 and len(program) < 1000 and (found := strands.schedule(program, threads)).speedup > 1.8:
-        return found.placed
+    """Assign the work to threads: as whole ops if that keeps two threads busy, and otherwise by rows."""
+    if threads == 2 and len(program) < _MAX_SCHEDULED_OPS:
+        schedule = scheduling.schedule(program, threads)
+        if schedule.speedup > _MIN_SCHEDULED_SPEEDUP:
+            return schedule.placed
     return sharing.by_rows(program, threads)
 
 
 class _Job:
-    """A Program's shares, laid out as loops.py reads them."""
+    """Each thread's instructions and sync table, laid out as loops.py reads them."""
 
     def __init__(self, program: Sequence[Op], threads: int) -> None:
-        self._placed = _placed(program, threads)  # it owns memory
+        # The job holds raw addresses, so the objects that own the memory are kept as attributes.
+        self._placed = _placed(program, threads)
         shares = sharing.share(self._placed, threads)
-        self._shares = [(kernels.instructions(own), cues) for own, cues in shares]
-        words = [word for own, cues in self._shares for word in (own.ctypes.data, len(own), cues.ctypes.data)]
-        self._words = np.array([threads, len(program) + 1, *words], np.int64)
+        self._shares = [(kernels.instructions(share.ops), share.sync) for share in shares]
+        words = [threads, len(program) + 1]
+        for instructions, sync in self._shares:
+            words += [instructions.ctypes.data, len(instructions), sync.ctypes.data]
+        self._words = np.array(words, np.int64)
         self.address: int = self._words.ctypes.data
 
 
 class CompiledOps:
+    """Call it with a number of repeats. `thread_limit` is read at each call, since the user may change it."""
+
     def __init__(self, program: Sequence[Op], thread_limit: Callable[[], int]) -> None:
-        self._program, self._thread_limit = program, thread_limit
-        self._instructions, self._replay = kernels.instructions(program), kernels.loop("replay")
-        self._address, self._count = self._instructions.ctypes.data, len(program)
-        self._useful_threads = max(sharing.shareable_work(program) // _WORK_A_THREAD, 1)
+        self._program = program
+        self._thread_limit = thread_limit
+        self._instructions = kernels.instructions(program)
+        self._replay = kernels.loop("replay")
+        self._address = self._instructions.ctypes.data
+        self._count = len(program)
+        self._useful_threads = max(sharing.shareable_work(program) // _WORK_PER_THREAD, 1)
         self._jobs: dict[int, _Job] = {}
-        self._pacer = Pacer(1)
+        self._tuner = ThreadTuner(1)
 
     def __call__(self, repeats: int) -> None:
         if repeats == self._useful_threads == 1:  # a small step is called too often to be worth timing
             if self._replay(self._address, self._count, 1, kernels.scratch.address):
                 raise ops.index_error(*kernels.scratch.words[:2])
             return
-        most = min(self._useful_threads, self._thread_limit())
-        if most != self._pacer.most:
-            self._pacer = Pacer(most)
+        max_threads = min(self._useful_threads, self._thread_limit())
+        if max_threads != self._tuner.max_threads:
+            self._tuner = ThreadTuner(max_threads)
         while repeats:
-            threads, count = self._pacer.threads, min(repeats, self._pacer.repeats_at_once())
+            threads = self._tuner.threads
+            count = min(repeats, self._tuner.repeats_at_once())
             if threads > 1:
-                self._job(threads)  # so that making it is not timed
+                self._job(threads)  # build it before the clock starts
             began = time.perf_counter()
             self.run_on(threads, count)
-            self._pacer.record(count, time.perf_counter() - began)
+            self._tuner.record(count, time.perf_counter() - began)
             repeats -= count
 
     def _job(self, threads: int) -> _Job:
@@ -67,8 +80,10 @@ class CompiledOps:
         return self._jobs[threads]
 
     def run_on(self, threads: int, repeats: int) -> None:
-        failed = team.run(threads, self._job(threads).address, repeats) if threads > 1 else None
-        if failed is None:
+        failed = None
+        if threads > 1:
+            failed = pool.run(threads, self._job(threads).address, repeats)
+        if failed is None:  # one thread was asked for, or the pool is unavailable
             failed = self._replay(self._address, self._count, repeats, kernels.scratch.address)
         if failed:
             raise ops.index_error(*kernels.scratch.words[:2])

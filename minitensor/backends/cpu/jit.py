@@ -33,7 +33,7 @@ def inlined(function: Function) -> Function:
 
 
 def pasted(function: Function) -> Function:
-    """A large helper with one caller. Pasting it in saves compiling it twice: alone, then in its caller."""
+    """A large helper with one caller. Numba inlines it before typing, so it is not also compiled alone."""
     return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
 
 
@@ -68,7 +68,7 @@ def compile_all(functions: Sequence[tuple[Callable[..., Any], Any]]) -> dict[str
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """Numba makes so many objects that looking for garbage among them is a good part of its time."""
+    """Pause the garbage collector. Numba makes so many objects that collection slows compiling markedly."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -1,7 +1,7 @@
 """The table of compiled kernels, and each thread's scratch memory.
 
-A Program is data to them: each instruction holds its kernel's address, and its operands' addresses and
-shapes. So they compile once, and no network or shape ever compiles anything.
+The kernels take a Program as data: each instruction holds its kernel's address, and its operands'
+addresses and shapes. They therefore compile once, for all networks and shapes.
 """
 
 from __future__ import annotations
@@ -33,14 +33,15 @@ _KERNELS = (
     *(rows.gather, rows.scatter, draws.random),
     *(optimisers.sgd_float32, optimisers.sgd_float64, optimisers.adam_float32, optimisers.adam_float64),
 )
-_LOOPS = (loops.replay, loops.lead, loops.serve)
+_LOOPS = (loops.replay, loops.run_job, loops.run_worker)
 _loading = threading.Lock()
 
 
 @functools.cache
 def _compile() -> dict[str, Any]:
-    """Every kernel at once, so that the wait comes once and not with each new kind of step."""
-    return jit.compile_all([*((loop, _LOOP) for loop in _LOOPS), *((kernel, _KERNEL) for kernel in _KERNELS)])
+    """Compile every kernel at once, so that the user waits once and not at each new kind of step."""
+    functions = [(loop, _LOOP) for loop in _LOOPS] + [(kernel, _KERNEL) for kernel in _KERNELS]
+    return jit.compile_all(functions)
 
 
 def _compiled() -> dict[str, Any]:
@@ -50,11 +51,12 @@ def _compiled() -> dict[str, Any]:
 
 @functools.cache
 def loop(name: str) -> Callable[[int, int, int, int], int]:
-    """One of loops.py. ctypes releases the GIL for the length of the call."""
+    """The function of that name in loops.py, compiled. ctypes releases the GIL for the length of the call."""
     return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(_compiled()[name].address)
 
 
 def instructions(ops: Sequence[Op]) -> Array:
+    """The ops, encoded for these kernels."""
     compiled = _compiled()
 
     def kernel_of(op: Op) -> int:
@@ -64,8 +66,10 @@ def instructions(ops: Sequence[Op]) -> Array:
 
 
 def aligned_words(count: int) -> Array:
+    """`count` uninitialised int64 words that start on a page boundary."""
     padded = np.empty(count + _PAGE_WORDS, np.int64)
-    return padded[-padded.ctypes.data // 8 % _PAGE_WORDS :][:count]
+    start = -padded.ctypes.data // 8 % _PAGE_WORDS
+    return padded[start : start + count]
 
 
 class _Scratch(threading.local):

@@ -54,6 +54,6 @@ def tanh(x: Lanes) -> Lanes:
         e = multiply_add(e, small * (1 / n), 1)
     e = e * small
     for _ in range(6):
-        e = e * (e + 2)
-    size = e / (e + 2)
-    return select(x < 0, 0 - size, select(x > 0, size, x))  # a NaN passes through
+        e = e * (e + 2)  # exp(2y) − 1, from exp(y) − 1
+    magnitude = e / (e + 2)
+    return select(x < 0, 0 - magnitude, select(x > 0, magnitude, x))  # a NaN passes through

@@ -23,29 +23,41 @@ from minitensor.backends.encoding import function_codes
 
 MOMENTUM, NESTEROV = function_codes("sgd", "momentum", "nesterov")
 (AMSGRAD,) = function_codes("adam", "amsgrad")
-_TINY32, _TINY64 = np.finfo(np.float32).tiny, np.finfo(np.float64).tiny
+_TINY32 = np.finfo(np.float32).tiny
+_TINY64 = np.finfo(np.float64).tiny
 
 
 @inlined
 def _flushed(moment: Lanes, tiny: Scalar) -> Lanes:
+    """Denormals become zero, since many CPUs handle them far more slowly."""
     return select(absolute(moment) < tiny, 0, moment)
 
 
 @inlined
 def _counter(op: Record, from_end: int) -> int:
+    """An int64 input. The operands end with `steps`, `received` and `settings`."""
     return int(pointer(op.operands[op.count - from_end].address, np.int64(0))[0])
 
 
 @pasted
 def _sgd(op: Record, tiny: Scalar) -> int:
-    steps, received = _counter(op, 3), _counter(op, 2)
+    steps = _counter(op, 3)
+    received = _counter(op, 2)
     if not received:
         return 0
-    given = pointer(op.operands[op.count - 1].address, np.float64(0))
-    lr, sign, weight_decay, momentum, dampening = given[0], given[1], given[2], given[3], given[4]
-    parameters, gradients = pointer(op.operands[0].address, tiny), pointer(op.operands[1].address, tiny)
+    settings = pointer(op.operands[op.count - 1].address, np.float64(0))  # as in ops.SGD_SETTINGS
+    lr = settings[0]
+    sign = settings[1]
+    weight_decay = settings[2]
+    momentum = settings[3]
+    dampening = settings[4]
+
+    parameters = pointer(op.operands[0].address, tiny)
+    gradients = pointer(op.operands[1].address, tiny)
     velocities = pointer(op.operands[2].address, tiny)
-    function, size, zeros = op.function, op.operands[0].size, splat(tiny) * 0
+    function = op.function
+    size = op.operands[0].size
+    zeros = splat(tiny) * 0
     for i in range(0, size, lane_count(parameters)):
         left = size - i
         parameter = load_up_to(parameters, i, left, zeros)
@@ -62,18 +74,29 @@ def _sgd(op: Record, tiny: Scalar) -> int:
 
 @pasted
 def _adam(op: Record, tiny: Scalar) -> int:
-    steps, received = _counter(op, 3), _counter(op, 2)
+    steps = _counter(op, 3)
+    received = _counter(op, 2)
     if not received:
         return 0
-    given = pointer(op.operands[op.count - 1].address, np.float64(0))
-    lr, sign, weight_decay, decoupled_decay = given[0], given[1], given[2], given[3]
-    beta1, beta2, eps = given[4], given[5], given[6]
+    settings = pointer(op.operands[op.count - 1].address, np.float64(0))  # as in ops.ADAM_SETTINGS
+    lr = settings[0]
+    sign = settings[1]
+    weight_decay = settings[2]
+    decoupled_decay = settings[3]
+    beta1 = settings[4]
+    beta2 = settings[5]
+    eps = settings[6]
     step_size = lr / (1 - math.pow(beta1, np.float64(steps)))
-    unbias = 1 / math.sqrt(1 - math.pow(beta2, np.float64(steps)))
-    parameters, gradients = pointer(op.operands[0].address, tiny), pointer(op.operands[1].address, tiny)
-    means, squares = pointer(op.operands[2].address, tiny), pointer(op.operands[3].address, tiny)
+    bias_correction = 1 / math.sqrt(1 - math.pow(beta2, np.float64(steps)))
+
+    parameters = pointer(op.operands[0].address, tiny)
+    gradients = pointer(op.operands[1].address, tiny)
+    means = pointer(op.operands[2].address, tiny)
+    squares = pointer(op.operands[3].address, tiny)
     largest_squares = pointer(op.operands[4].address, tiny)
-    function, size, zeros = op.function, op.operands[0].size, splat(tiny) * 0
+    function = op.function
+    size = op.operands[0].size
+    zeros = splat(tiny) * 0
     for i in range(0, size, lane_count(parameters)):
         left = size - i
         parameter = load_up_to(parameters, i, left, zeros)
@@ -85,7 +108,7 @@ def _adam(op: Record, tiny: Scalar) -> int:
         if function == AMSGRAD:
             square = maximum(load_up_to(largest_squares, i, left, zeros), square)
             store_up_to(largest_squares, i, left, square)
-        change = step_size * mean / (sqrt(square) * unbias + eps)
+        change = step_size * mean / (sqrt(square) * bias_correction + eps)
         store_up_to(parameters, i, left, parameter * (1 - lr * decoupled_decay) - change)
         store_up_to(gradients, i, left, zeros)
     return 0

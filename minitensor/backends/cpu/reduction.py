@@ -37,23 +37,30 @@ def _sum_vectors(x: Pointer, count: int, stride: int, end: int, width: int, zero
 
 @inlined
 def _position_of_extreme(x: Pointer, n: int, stride: int, largest: bool) -> int:
-    """The first NaN if there is one, as in NumPy."""
-    position, best = 0, x[0]
+    """The position of the largest or smallest value, or of the first NaN if there is one, as in NumPy."""
+    position = 0
+    best = x[0]
     for i in range(n):
         value = x[i * stride]
         if value != value:
             return i
-        if value > best if largest else value < best:
-            position, best = i, value
+        if (value > best) if largest else (value < best):
+            position = i
+            best = value
     return position
 
 
 @pasted
 def _reduce(op: Record, zero: Scalar) -> int:
-    source, function = op.operands[1], op.function
-    outer, n, inner = source.shape[0], source.shape[1], source.shape[2]
-    out, positions = pointer(op.operands[0].address, zero), pointer(op.operands[0].address, np.int64(0))
-    lanes, zeros = lane_count(out), splat(zero)
+    source = op.operands[1]
+    function = op.function
+    outer = source.shape[0]
+    n = source.shape[1]
+    inner = source.shape[2]
+    out = pointer(op.operands[0].address, zero)
+    positions = pointer(op.operands[0].address, np.int64(0))
+    lanes = lane_count(out)
+    zeros = splat(zero)
     step = source.strides[1] if n > 1 else inner  # more than `inner` for a thread's share of the columns
     for i in range(outer):
         x = advance(pointer(source.address, zero), i * source.strides[0])

@@ -15,11 +15,13 @@ from minitensor.backends.encoding import function_codes
 
 @inlined
 def _has_bad_index(index: Record, lowest: int, rows: int, scratch: int) -> bool:
-    """Leaves the index and the row count in scratch, for the error message."""
-    values, report = pointer(index.address, np.int64(0)), pointer(scratch, np.int64(0))
+    """If one is out of range, it and the row count are left in scratch for the error message."""
+    values = pointer(index.address, np.int64(0))
+    report = pointer(scratch, np.int64(0))
     for i in range(index.size):
         if not lowest <= values[i] < rows:
-            report[0], report[1] = values[i], rows
+            report[0] = values[i]
+            report[1] = rows
             return True
     return False
 
@@ -32,29 +34,37 @@ def _row_address(table: Record, row: int) -> int:
 
 @inlined
 def _add_row(target: int, source: int, width: int, like: Scalar) -> None:
-    totals, values = pointer(target, like), pointer(source, like)
+    totals = pointer(target, like)
+    values = pointer(source, like)
     for j in range(width):
         totals[j] += values[j]
 
 
 def gather(op: Record, scratch: int) -> int:
-    out, table, index = op.operands[0], op.operands[1], op.operands[2]
+    out = op.operands[0]
+    table = op.operands[1]
+    index = op.operands[2]
     if _has_bad_index(index, -table.shape[0] if op.function == WRAP else 0, table.shape[0], scratch):
         return 1
-    rows, row_bytes = pointer(index.address, np.int64(0)), table.shape[1] * ITEM_BYTES[table.dtype]
+    rows = pointer(index.address, np.int64(0))
+    row_bytes = table.shape[1] * ITEM_BYTES[table.dtype]
     for i in range(index.size):
         copy_bytes(out.address + i * row_bytes, _row_address(table, rows[i]), row_bytes)
     return 0
 
 
 def scatter(op: Record, scratch: int) -> int:
-    table, values, index = op.operands[0], op.operands[1], op.operands[2]
+    table = op.operands[0]
+    values = op.operands[1]
+    index = op.operands[2]
     if _has_bad_index(index, -table.shape[0], table.shape[0], scratch):
         return 1
-    rows, width = pointer(index.address, np.int64(0)), table.shape[1]
+    rows = pointer(index.address, np.int64(0))
+    width = table.shape[1]
     row_bytes = width * ITEM_BYTES[table.dtype]
     for i in range(index.size):
-        target, source = _row_address(table, rows[i]), values.address + i * row_bytes
+        target = _row_address(table, rows[i])
+        source = values.address + i * row_bytes
         if op.function == ASSIGN:
             copy_bytes(target, source, row_bytes)
         elif table.dtype == F32:

@@ -1,7 +1,7 @@
-"""Sharing a Program among threads: each op is cut by rows, and waits go only where memory changes hands.
+"""Sharing a Program among threads. Each op is split by rows, and a thread waits only for data it needs.
 
 A thread keeps the same rows of a batch through a whole forward and backward pass, so it waits only around the
-weights' gradients and updates. Cutting never changes the order of a sum, so any number of threads gives the
+weights' gradients and updates. Splitting never changes the order of a sum, so any number of threads gives the
 same bits.
 """
 
@@ -19,20 +19,33 @@ from minitensor.backends.dtypes import Array
 from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op, Operand
 
-_LEAST_ROWS = 8  # more than a thin product has, so that a piece takes the same loop as the whole
+_MIN_ROWS = 8  # more than a thin product has, so that a piece takes the same loop as the whole
 _ELEMENT_COST = {"map": 8, "reduce": 4, "sgd": 12, "adam": 30}  # in a product's multiply-adds
-CHECKED = ("gather", "scatter")  # they can fail, and run whole on the first thread
+CAN_FAIL = ("gather", "scatter")  # on a bad index. They run whole, on the first thread
 
 Placed = dict[int, Op]  # an op, or its pieces, by thread
 
 
 class Share(NamedTuple):
+    """One thread's part of a Program."""
+
     ops: list[Op]
-    cues: Array  # see loops.py
+    sync: Array  # (len(ops) + 1, NEEDS + threads): what to wait for before each op. See loops.py
+
+
+class Access(NamedTuple):
+    """A read or a write of the bytes from `start` up to `stop`."""
+
+    start: int
+    stop: int
+    writes: bool
+
+    def conflicts_with(self, other: Access) -> bool:
+        return (self.writes or other.writes) and self.start < other.stop and other.start < self.stop
 
 
 def shareable_work(ops: Sequence[Op]) -> int:
-    """Roughly, in multiply-adds."""
+    """An estimate of the work that threads could share, in multiply-adds."""
     work = 0
     for op in ops:
         size = max(view.size for view in op.views())
@@ -49,21 +62,25 @@ def _cut(operand: Operand, axis: int, part: slice) -> Operand:
 
 def _piece(op: Op, axis: int, part: slice) -> Op:
     """The op that computes `part` of the outputs along `axis`."""
-    inputs, shape = list(op.inputs), op.outputs[0].shape
+    inputs = list(op.inputs)
+    shape = op.outputs[0].shape
     if op.kind == "map":
         inputs = [_cut(x.broadcast(shape) if isinstance(x, View) else x, axis, part) for x in inputs]
-    elif op.kind == "matmul":  # rows come from a, and columns from b
-        inputs = [x if at == 1 - axis else _cut(x, axis, part) for at, x in enumerate(inputs)]
-    elif op.kind == "reduce":
-        inputs = [_cut(inputs[0], 2 * axis, part)]
+    elif op.kind == "matmul":
+        whole = 1 if axis == 0 else 0  # some rows need all of b, and some columns need all of a
+        inputs = [x if at == whole else _cut(x, axis, part) for at, x in enumerate(inputs)]
+    elif op.kind == "reduce":  # (outer, n, inner) to (outer, inner)
+        inputs = [_cut(inputs[0], 0 if axis == 0 else 2, part)]
     outputs = tuple(out.sliced([slice(None)] * axis + [part]) for out in op.outputs)
     return op._replace(outputs=outputs, inputs=tuple(inputs))
 
 
 def pieces(op: Op, threads: int) -> list[Op]:
-    """One for each thread, or the whole op for the first thread."""
-    for axis, length in enumerate(op.outputs[0].shape if op.kind in ("matmul", *_ELEMENT_COST) else ()):
-        if length >= _LEAST_ROWS * threads:
+    """One piece for each thread, or the whole op if it cannot be split."""
+    if op.kind != "matmul" and op.kind not in _ELEMENT_COST:
+        return [op]
+    for axis, length in enumerate(op.outputs[0].shape):
+        if length >= _MIN_ROWS * threads:
             bounds = [length * thread // threads for thread in range(threads + 1)]
             return [_piece(op, axis, slice(*pair)) for pair in pairwise(bounds)]
         if length > 1 and op.kind not in ("map", "matmul"):  # the other kernels need contiguous outputs
@@ -75,56 +92,67 @@ def by_rows(ops: Sequence[Op], threads: int) -> list[Placed]:
     return [dict(enumerate(pieces(op, threads))) for op in ops]
 
 
-def writes_lasting(op: Op) -> bool:
+def writes_state(op: Op) -> bool:
+    """Whether it writes to a tensor that outlives the Program, as opposed to an intermediate."""
     return any(out.buffer.owner is None for out in op.outputs)
 
 
-def accesses(op: Op) -> Iterator[tuple[Buffer, int, int, bool]]:
-    """(buffer, first byte, byte after the last, whether it writes)"""
+def accesses(op: Op) -> Iterator[tuple[Buffer, Access]]:
+    """For each of the op's views, the range of bytes that encloses it."""
     for position, view in enumerate(op.views()):
-        reach = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
-        first, last = (view.offset + sum(pick(step, 0) for step in reach) for pick in (min, max))
+        extents = [(length - 1) * stride for length, stride in zip(view.shape, view.strides, strict=True)]
+        first = view.offset + sum(extent for extent in extents if extent < 0)
+        last = view.offset + sum(extent for extent in extents if extent > 0)
         width = view.dtype.itemsize
-        yield view.buffer, first * width, (last + 1) * width, position < len(op.outputs)
+        yield view.buffer, Access(first * width, (last + 1) * width, writes=position < len(op.outputs))
 
 
 def share(ops: Sequence[Placed], threads: int) -> list[Share]:
-    """Ops are numbered from 1, and a thread's progress is the number of the last one that it has finished."""
-    own_ops: list[list[Op]] = [[] for _ in range(threads)]
-    cues: list[dict[int, list[int]]] = [{} for _ in range(threads)]  # by the op's number
-    known = [[0] * threads for _ in range(threads)]  # the progress that each has already waited for
-    history: defaultdict[int, dict[tuple[int, int, bool, int], int]] = defaultdict(dict)  # to the last number
+    """Each thread's ops, and the waits that order conflicting accesses.
 
-    def add_cue(me: int, number: int, needs: list[int]) -> None:
-        cue = cues[me][number] = [0] * (NEEDS + threads)
-        cue[NUMBER] = number
+    Ops are numbered from 1, and a thread's progress is the number of the last one that it has finished.
+    """
+    thread_ops: list[list[Op]] = [[] for _ in range(threads)]
+    sync: list[dict[int, list[int]]] = [{} for _ in range(threads)]  # each thread's rows, by op number
+    awaited = [[0] * threads for _ in range(threads)]  # [thread][other]: the progress already waited for
+    # For each block of memory, the number of the last op to make each (access, thread). Intermediates
+    # share memory, so the key is the memory's id and not the buffer.
+    history: defaultdict[int, dict[tuple[Access, int], int]] = defaultdict(dict)
+
+    def add_sync_row(thread: int, number: int, needs: list[int]) -> None:
+        row = [0] * (NEEDS + threads)
+        row[NUMBER] = number
+        sync[thread][number] = row
         for other, needed in enumerate(needs):
-            if other != me and needed > known[me][other]:
-                known[me][other] = cue[NEEDS + other] = needed
-                cues[other][needed][PUBLISHES] = 1
+            if other != thread and needed > awaited[thread][other]:
+                awaited[thread][other] = needed
+                row[NEEDS + other] = needed
+                sync[other][needed][PUBLISHES] = 1
 
-    last_checked = 0  # the last op that can fail; nothing lasting is written until it has passed
+    last_fallible = 0  # the last op that can fail. No state is written until it has succeeded
     for number, placed in enumerate(ops, start=1):
         touched = []
-        for me, piece in placed.items():
+        for thread, piece in placed.items():
             needs = [0] * threads
-            if writes_lasting(piece):
-                needs[0] = last_checked
-            for buffer, start, stop, writes in accesses(piece):
-                memory = id(buffer.memory)  # which intermediates share
-                touched.append((memory, (start, stop, writes, me)))
-                for (their_start, their_stop, they_write, other), earlier in history[memory].items():
-                    if (writes or they_write) and start < their_stop and their_start < stop:
+            if writes_state(piece):
+                needs[0] = last_fallible
+            for buffer, access in accesses(piece):
+                memory = id(buffer.memory)
+                touched.append((memory, access, thread))
+                for (other_access, other), earlier in history[memory].items():
+                    if access.conflicts_with(other_access):
                         needs[other] = max(needs[other], earlier)
-            own_ops[me].append(piece)
-            add_cue(me, number, needs)
-        for memory, access in touched:  # only now: an op's pieces never depend on each other
-            history[memory][access] = number
-        last_checked = number if piece.kind in CHECKED else last_checked
+            thread_ops[thread].append(piece)
+            add_sync_row(thread, number, needs)
+        # These join the history only now, because an op's pieces never depend on each other.
+        for memory, access, thread in touched:
+            history[memory][access, thread] = number
+        if piece.kind in CAN_FAIL:
+            last_fallible = number
 
-    lasts = [max(own, default=0) for own in cues]
-    for me in range(threads):
-        add_cue(me, len(ops) + 1, lasts)  # a round ends when every thread has finished it
-    return [
-        Share(own, np.array(list(cue.values()), np.int64)) for own, cue in zip(own_ops, cues, strict=True)
-    ]
+    # A repeat ends when every thread has finished its last op.
+    last_numbers = [max(rows, default=0) for rows in sync]
+    for thread in range(threads):
+        add_sync_row(thread, len(ops) + 1, last_numbers)
+    tables = [np.array(list(rows.values()), np.int64) for rows in sync]
+    return [Share(own, table) for own, table in zip(thread_ops, tables, strict=True)]

@@ -1,4 +1,7 @@
-"""Moving a chunk of an operand to or from flat scratch: `walk` undoes strides, and `recast` dtypes."""
+"""Moving a chunk of an operand to or from contiguous scratch memory.
+
+`copy_strided` handles strides, and `recast` handles dtypes. Each copies into scratch, or with `outward` back.
+"""
 
 from __future__ import annotations
 
@@ -36,10 +39,13 @@ def _move(staged: Pointer, step: int, strided: Pointer, stride: int, count: int,
 
 
 @pasted
-def _walk(operand: Record, start: int, count: int, flat: int, outward: int, like: Scalar) -> None:
-    elements, staged = pointer(operand.address, like), pointer(flat, like)
-    length, stride = operand.shape[operand.ndim - 1], operand.strides[operand.ndim - 1]
-    if operand.ndim == 2 and length <= _SHORT_ROW and count > length * _SHORT_ROW:  # go down the columns
+def _copy_strided(operand: Record, start: int, count: int, flat: int, outward: int, like: Scalar) -> None:
+    elements = pointer(operand.address, like)
+    staged = pointer(flat, like)
+    length = operand.shape[operand.ndim - 1]
+    stride = operand.strides[operand.ndim - 1]
+    if operand.ndim == 2 and length <= _SHORT_ROW and count > length * _SHORT_ROW:
+        # The rows are short, so copying column by column gives longer loops.
         for first in range(length):
             row, column = divmod(start + first, length)
             strided = advance(elements, row * operand.strides[0] + column * stride)
@@ -57,18 +63,20 @@ def _walk(operand: Record, start: int, count: int, flat: int, outward: int, like
         else:
             _move(staged, 1, strided, stride, run, outward)
         staged = advance(staged, run)
-        row, column, count = row + 1, 0, count - run
+        row += 1
+        column = 0
+        count -= run
 
 
 @shared(types.none(_OPERAND, *[types.int64] * 4))
-def walk(operand: Record, start: int, count: int, flat: int, outward: int) -> None:
+def copy_strided(operand: Record, start: int, count: int, flat: int, outward: int) -> None:
     """Copy `count` elements, from row-major position `start`, to the address `flat` or back from it."""
     if ITEM_BYTES[operand.dtype] == 4:
-        _walk(operand, start, count, flat, outward, np.int32(0))
+        _copy_strided(operand, start, count, flat, outward, np.int32(0))
     elif ITEM_BYTES[operand.dtype] == 8:
-        _walk(operand, start, count, flat, outward, np.int64(0))
+        _copy_strided(operand, start, count, flat, outward, np.int64(0))
     else:
-        _walk(operand, start, count, flat, outward, np.uint8(0))
+        _copy_strided(operand, start, count, flat, outward, np.uint8(0))
 
 
 @pasted
@@ -116,16 +124,15 @@ def is_flat(operand: Record) -> bool:
 
 @shared(types.none(_OPERAND, *[types.int64] * 6))
 def stage(operand: Record, start: int, count: int, staged: int, spare: int, dtype: int, outward: int) -> None:
-    """Move a chunk between an operand and `staged`, through `spare` if it is both strided and foreign."""
+    """Move a chunk between an operand and `staged`. Changing both strides and dtype goes through `spare`."""
     if operand.dtype == dtype:
-        walk(operand, start, count, staged, outward)
+        copy_strided(operand, start, count, staged, outward)
     elif is_flat(operand):
-        recast(
-            operand.address + start * ITEM_BYTES[operand.dtype], operand.dtype, staged, dtype, count, outward
-        )
+        address = operand.address + start * ITEM_BYTES[operand.dtype]
+        recast(address, operand.dtype, staged, dtype, count, outward)
     elif outward:
         recast(spare, operand.dtype, staged, dtype, count, outward)
-        walk(operand, start, count, spare, outward)
+        copy_strided(operand, start, count, spare, outward)
     else:
-        walk(operand, start, count, spare, outward)
+        copy_strided(operand, start, count, spare, outward)
         recast(spare, operand.dtype, staged, dtype, count, outward)

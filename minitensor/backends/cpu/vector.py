@@ -55,7 +55,9 @@ class Emitter:
     """An IR builder that knows the Numba types of the call being compiled."""
 
     def __init__(self, context: Any, builder: Any, signature: Any) -> None:
-        self.context, self.ir, self.types = context, builder, signature.args
+        self.context = context
+        self.ir = builder
+        self.types = signature.args
         self.result = context.get_value_type(signature.return_type)
 
     def call(self, name: str, result: Any, *values: Any) -> Any:
@@ -97,6 +99,8 @@ def _suffix(vector: Any) -> str:
 
 
 def _register(name: Any, result_of: Callable[..., Any], emit: Callable[..., Any], *accepts: Any) -> None:
+    """Teach Numba the function `name`: `result_of` gives its result type, and `emit` its instructions."""
+
     def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         value = emit(Emitter(context, builder, signature), *values)
         return context.get_dummy_value() if value is None else value
@@ -122,7 +126,9 @@ def primitive(result_of: Callable[..., Any]) -> Callable[[Callable[..., Any]], C
 @primitive(lambda address, like: types.CPointer(like))
 def pointer(emit: Emitter, address: Any, like: Any) -> Any:
     """An address, or another pointer, as a pointer to scalars of the type of `like`."""
-    return (emit.ir.bitcast if address.type.is_pointer else emit.ir.inttoptr)(address, emit.result)
+    if address.type.is_pointer:
+        return emit.ir.bitcast(address, emit.result)
+    return emit.ir.inttoptr(address, emit.result)
 
 
 @primitive(lambda start, count: start)
@@ -211,20 +217,18 @@ def absolute(emit: Emitter, lanes: Any) -> Any:
 
 @primitive(lambda lanes: lanes)
 def power_of_two(emit: Emitter, lanes: Any) -> Any:
-    """For float32 whole numbers from −126 to 127."""
+    """2ⁿ, for float32 whole numbers from −126 to 127. It writes n into the exponent's bits."""
     words = ir.VectorType(_I32, emit.result.count)
-    return emit.ir.bitcast(
-        emit.ir.shl(emit.ir.add(emit.ir.fptosi(lanes, words), words(127)), words(23)), emit.result
-    )
+    biased = emit.ir.add(emit.ir.fptosi(lanes, words), words(127))
+    return emit.ir.bitcast(emit.ir.shl(biased, words(23)), emit.result)
 
 
 @primitive(lambda lanes: lanes)
 def exponent(emit: Emitter, lanes: Any) -> Any:
     """floor(log2(x)), for positive, normal float32."""
     words = ir.VectorType(_I32, emit.result.count)
-    return emit.ir.sitofp(
-        emit.ir.sub(emit.ir.lshr(emit.ir.bitcast(lanes, words), words(23)), words(127)), emit.result
-    )
+    biased = emit.ir.lshr(emit.ir.bitcast(lanes, words), words(23))
+    return emit.ir.sitofp(emit.ir.sub(biased, words(127)), emit.result)
 
 
 @primitive(lambda lanes: lanes.dtype)
@@ -242,8 +246,12 @@ def lane_sums(emit: Emitter, *vectors: Any) -> Any:
     count = vectors[0].type.count
 
     def add_picks(first: Any, second: Any, picks: Sequence[int], offset: int) -> Any:
-        return emit.ir.fadd(*(emit.shuffle(first, second, [at + by for at in picks]) for by in (0, offset)))
+        """Add each picked lane of the two vectors, laid end to end, to the lane `offset` after it."""
+        picked = emit.shuffle(first, second, list(picks))
+        partners = emit.shuffle(first, second, [at + offset for at in picks])
+        return emit.ir.fadd(picked, partners)
 
+    # Halve each vector down to four lanes. Two more rounds of additions then serve all four vectors.
     fours = []
     for lanes in vectors:
         while (half := lanes.type.count // 2) >= 4:
@@ -273,29 +281,30 @@ def count_ones(emit: Emitter, bits: Any) -> Any:
 @primitive(lambda source, source_stride, target, target_stride: types.none)
 def transpose_block(emit: Emitter, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
     """Transpose a square of TRANSPOSE_SIDE rows in registers: log2(side) rounds of interleaving."""
-    side, half = TRANSPOSE_SIDE, TRANSPOSE_SIDE // 2
+    side = TRANSPOSE_SIDE
+    half = TRANSPOSE_SIDE // 2
 
     def row(start: Any, stride: Any, index: int) -> Any:
         return emit.as_vectors(emit.ir.gep(start, [emit.ir.mul(stride, stride.type(index))]), side)
 
     rows = [emit.ir.load(row(source, source_stride, i), align=1) for i in range(side)]
-    zips = [[start + i // 2 + i % 2 * side for i in range(side)] for start in (0, half)]
+    interleavings = [[start + i // 2 + i % 2 * side for i in range(side)] for start in (0, half)]
     for _ in range(half.bit_length()):
-        rows = [emit.shuffle(rows[i], rows[i + half], order) for i in range(half) for order in zips]
+        rows = [emit.shuffle(rows[i], rows[i + half], order) for i in range(half) for order in interleavings]
     for i, lanes in enumerate(rows):
         emit.ir.store(lanes, row(target, target_stride, i), align=1)
 
 
 @primitive(lambda target, source, nbytes: types.none)
 def copy_bytes(emit: Emitter, target: Any, source: Any, nbytes: Any) -> None:
-    """Between two addresses."""
+    """memcpy, between two integer addresses."""
     target, source = (emit.ir.inttoptr(address, cgutils.voidptr_t) for address in (target, source))
     cgutils.raw_memcpy(emit.ir, target, source, nbytes, 1)
 
 
 @primitive(lambda address, first, second: types.int64)
 def call(emit: Emitter, address: Any, *values: Any) -> Any:
-    """The C function at `address`."""
+    """Call the C function at `address`."""
     function = ir.FunctionType(emit.result, [value.type for value in values])
     return emit.ir.call(emit.ir.inttoptr(address, function.as_pointer()), values)
 

@@ -1,4 +1,4 @@
-"""Teams of threads. test_ops.py holds each shared op to the reference; these are about whole Programs."""
+"""Several threads. test_ops.py holds each shared op to the reference; these are about whole Programs."""
 
 import os
 import threading
@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import minitensor as mt
 from minitensor.backends import limits
-from minitensor.backends.cpu import executor, sharing, strands
+from minitensor.backends.cpu import executor, scheduling, sharing
 from minitensor.backends.cpu.loops import NEEDS, NUMBER
-from minitensor.backends.cpu.pacing import Pacer
+from minitensor.backends.cpu.tuning import ThreadTuner
 from minitensor.rl import DDPG, PPO
 from tests.plain_spaces import Box
 from tests.processes import python
@@ -39,19 +39,19 @@ def program_of(captured):
 
 @pytest.mark.parametrize("layer_norm", [False, True])
 def test_any_number_of_threads_gives_the_same_bits(monkeypatch, layer_norm):
-    as_paced = trained(layer_norm=layer_norm).state_dict()
+    as_tuned = trained(layer_norm=layer_norm).state_dict()
     for threads in (1, 2, 3, 4):
         force(monkeypatch, threads)
-        np.testing.assert_equal(trained(layer_norm=layer_norm).state_dict(), as_paced)
+        np.testing.assert_equal(trained(layer_norm=layer_norm).state_dict(), as_tuned)
 
 
-def as_strands(ops, threads):
-    return strands.schedule(ops, threads).placed
+def as_whole_ops(ops, threads):
+    return scheduling.schedule(ops, threads).placed
 
 
-def test_strands_give_the_same_bits(monkeypatch):
+def test_scheduling_whole_ops_gives_the_same_bits(monkeypatch):
     expected = trained().state_dict()
-    monkeypatch.setattr(executor, "_placed", as_strands)
+    monkeypatch.setattr(executor, "_placed", as_whole_ops)
     force(monkeypatch, 2)
     np.testing.assert_equal(trained().state_dict(), expected)
 
@@ -61,7 +61,7 @@ def test_an_actor_and_its_critic_learn_on_a_thread_each():
     for state in np.random.default_rng(0).normal(size=(256, 3)):
         agent.observe(state, [0.0], 1.0, state, False)
     agent.update()
-    ops = program_of(agent._recorded_step).ops
+    ops = program_of(agent._recorded_learn).ops
     placed = executor._placed(ops, 2)
     assert [len(op) for op in placed] == [1] * len(ops)
     wide = [thread for op in placed for thread in op if op[thread][:2] == ("matmul", "gate")]
@@ -71,19 +71,19 @@ def test_an_actor_and_its_critic_learn_on_a_thread_each():
 def test_a_forward_pass_needs_no_wait():
     step = mt.capture(mt.MLP([20, 64, 64, 64, 3]).predict)
     step(mt.ones((64, 20)))
-    for own, cues in sharing.share(sharing.by_rows(program_of(step).ops, 2), 2):
+    for own, sync in sharing.share(sharing.by_rows(program_of(step).ops, 2), 2):
         assert len(own) == 4
-        assert not cues[:-1, NEEDS:].any()
+        assert not sync[:-1, NEEDS:].any()
 
 
 def run_in_the_worst_order(shares, random):
-    """One thread runs as far ahead as its cues allow, then another."""
+    """One thread runs as far ahead as its waits allow, then another."""
     backend, at, progress = mt.ones(1).view.buffer.backend, [0] * len(shares), [0] * len(shares)
     while any(position < len(share.ops) for position, share in zip(at, shares, strict=True)):
-        ops, cues = shares[me := random.integers(len(shares))]
-        while at[me] < len(ops) and (cues[at[me], NEEDS:] <= progress).all():
+        ops, sync = shares[me := random.integers(len(shares))]
+        while at[me] < len(ops) and (sync[at[me], NEEDS:] <= progress).all():
             backend.execute(ops[at[me]])
-            progress[me], at[me] = cues[at[me], NUMBER], at[me] + 1
+            progress[me], at[me] = sync[at[me], NUMBER], at[me] + 1
 
 
 STATEMENTS = [
@@ -101,14 +101,14 @@ STATEMENTS = [
 ]
 
 
-@pytest.mark.parametrize("place", [sharing.by_rows, as_strands])
+@pytest.mark.parametrize("place", [sharing.by_rows, as_whole_ops])
 @settings(max_examples=60)
 @given(
     lines=st.lists(st.tuples(st.sampled_from(STATEMENTS), st.permutations(range(3))), min_size=2, max_size=8),
     threads=st.integers(2, 4),
     seed=st.integers(0, 99),
 )
-def test_the_cues_are_enough_whatever_the_timing(place, lines, threads, seed):
+def test_the_waits_are_enough_whatever_the_timing(place, lines, threads, seed):
     random = np.random.default_rng(seed)
     start = random.normal(size=(3, 40, 40)) / 4
     tensors = [mt.Tensor(values, "float64") for values in start]
@@ -126,7 +126,7 @@ def test_the_cues_are_enough_whatever_the_timing(place, lines, threads, seed):
     np.testing.assert_allclose([tensor.numpy() for tensor in tensors], expected, atol=1e-9)
 
 
-@pytest.mark.parametrize("place", [sharing.by_rows, as_strands])
+@pytest.mark.parametrize("place", [sharing.by_rows, as_whole_ops])
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_a_bad_index_stops_every_thread_at_the_same_op(monkeypatch, threads, place):
     monkeypatch.setattr(executor, "_placed", place)
@@ -157,12 +157,12 @@ def test_workers_go_to_sleep_and_wake_again(monkeypatch):
         time.sleep(pause)
     assert set(x.tolist()) == {200}
     from minitensor.backends.cpu.loops import ASLEEP
-    from minitensor.backends.cpu.team import team
+    from minitensor.backends.cpu.thread_pool import pool
 
     deadline = time.monotonic() + 30
-    while not team._seats[1:3, ASLEEP].all() and time.monotonic() < deadline:
+    while not pool._slots[1:3, ASLEEP].all() and time.monotonic() < deadline:
         time.sleep(0.01)
-    assert team._seats[1:3, ASLEEP].all()
+    assert pool._slots[1:3, ASLEEP].all()
 
 
 def test_python_threads_can_train_at_once(monkeypatch):
@@ -193,22 +193,22 @@ print(x.sum().item(), threading.active_count(), status)
     assert (result.stdout, result.returncode) == ("1000.0 2 0\n" * 2, 0), result.stderr
 
 
-def paced(pacer, seconds_with, duration):
+def tuned(tuner, seconds_with, duration):
     """The share of the best possible work that it gets done on a machine with these times for a repeat."""
     elapsed = done = 0
     while elapsed < duration:
-        count = pacer.repeats_at_once()
-        seconds = count * seconds_with[pacer.threads]
-        pacer.record(count, seconds)
+        count = tuner.repeats_at_once()
+        seconds = count * seconds_with[tuner.threads]
+        tuner.record(count, seconds)
         elapsed, done = elapsed + seconds, done + count
     return done * min(seconds_with.values()) / elapsed
 
 
-def test_the_pacer_finds_the_best_number_and_follows_a_change():
-    pacer, quiet = Pacer(6), {1: 4e-4, 2: 2.2e-4, 4: 1.3e-4, 6: 1.6e-4}
-    assert paced(pacer, quiet, 5) > 0.95
-    assert paced(pacer, {1: 4e-4, 2: 9e-4, 4: 5e-3, 6: 2e-2}, 5) > 0.9  # the other cores are taken
-    assert paced(pacer, quiet, 20) > 0.9
+def test_the_tuner_finds_the_best_number_and_follows_a_change():
+    tuner, quiet = ThreadTuner(6), {1: 4e-4, 2: 2.2e-4, 4: 1.3e-4, 6: 1.6e-4}
+    assert tuned(tuner, quiet, 5) > 0.95
+    assert tuned(tuner, {1: 4e-4, 2: 9e-4, 4: 5e-3, 6: 2e-2}, 5) > 0.9  # the other cores are taken
+    assert tuned(tuner, quiet, 20) > 0.9
 
 
 def test_small_steps_and_a_limit_of_one_stay_on_one_thread():
