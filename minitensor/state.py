@@ -38,7 +38,8 @@ def restore(tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
         raise TypeError(
             f"a state dict maps names to arrays, got {type(state).__name__}; read files with load()"
         )
-    missing, unexpected = [n for n in tensors if n not in state], [n for n in state if n not in tensors]
+    missing = [name for name in tensors if name not in state]
+    unexpected = [name for name in state if name not in tensors]
     if missing or unexpected:
         raise ValueError(f"the state dict does not fit: missing keys {missing}, unexpected keys {unexpected}")
     arrays = {name: np.asarray(state[name]) for name in tensors}
@@ -64,7 +65,7 @@ def under(prefix: str, entries: Mapping[str, Entry]) -> dict[str, Entry]:
 
 @contextmanager
 def naming(path: PathLike) -> Iterator[None]:
-    """An error from a write, such as a full disk, does not say which file it was."""
+    """Add `path` to an OSError. One from a write, such as a full disk, does not name its file."""
     try:
         yield
     except OSError as error:
@@ -78,7 +79,7 @@ def write_atomically(path: PathLike, write: Callable[[Path], object]) -> None:
     """
     target = Path(path).absolute()
     with naming(path):
-        # A folder, since a library may leave drafts of its own.
+        # The draft gets a folder, since a library may leave temporary files of its own beside it.
         drafts = Path(tempfile.mkdtemp(DRAFT_SUFFIX, f".{target.name}.", target.parent))
         try:
             draft = drafts / target.name
@@ -121,12 +122,13 @@ def check_format(path: PathLike, version: object) -> None:
 
 
 def write_file(path: PathLike, state: Mapping[str, Any], header: Mapping[str, Any]) -> None:
+    """Save arrays with a JSON header, which gains the format version, the arrays' order and a checksum."""
     from safetensors import SafetensorError
     from safetensors import numpy as safetensors
 
     if not isinstance(state, Mapping):
         raise TypeError(f"save(state, path) takes a state dict first, got {type(state).__name__}")
-    # safetensors writes an array's memory as it lies, so each must be row-major.
+    # safetensors ignores strides, so each array must be row-major.
     arrays = {name: np.asarray(value, order="C") for name, value in state.items()}
     for name, array in arrays.items():
         if not isinstance(name, str) or array.dtype.kind not in "fiub":
@@ -139,9 +141,11 @@ def write_file(path: PathLike, state: Mapping[str, Any], header: Mapping[str, An
         try:
             safetensors.save_file(arrays, draft, {_METADATA_KEY: metadata})
         except SafetensorError as error:  # it holds the system's error only as text
-            if not (found := re.search(r"(?:os error|code:) (\d+)", str(error))):
+            found = re.search(r"(?:os error|code:) (\d+)", str(error))
+            if not found:
                 raise
-            raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+            errno = int(found[1])
+            raise OSError(errno, os.strerror(errno)) from None
 
     write_atomically(path, write)
 
@@ -161,11 +165,12 @@ def _opened(path: PathLike) -> Iterator[Any]:
 
 
 def _header_of(file: Any) -> dict[str, Any]:
-    return dict(json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}")))
+    metadata = file.metadata() or {}
+    return dict(json.loads(metadata.get(_METADATA_KEY, "{}")))
 
 
 def read_header(path: PathLike) -> dict[str, Any]:
-    """Quick, since it neither reads the arrays nor verifies the checksum."""
+    """The header alone. It is quick, since it neither reads the arrays nor verifies the checksum."""
     with _opened(path) as file:
         header = _header_of(file)
     check_format(path, header.get("format", FORMAT_VERSION))
@@ -173,6 +178,7 @@ def read_header(path: PathLike) -> dict[str, Any]:
 
 
 def read_file(path: PathLike) -> tuple[StateDict, dict[str, Any]]:
+    """The arrays and the header, verified against the checksum if there is one."""
     with _opened(path) as file:
         header = _header_of(file)
         names = dict.fromkeys([*header.get("order", ()), *file.keys()])

@@ -19,18 +19,20 @@ from minitensor.spaces.schema import UNKNOWN, Schema, Steps, concatenate
 
 
 def minari_with_hdf5(purpose: str) -> Any:
+    """Import Minari, and what its HDF5 storage needs. `purpose` goes into the error if one is missing."""
     if sys.version_info < (3, 11):
         raise RuntimeError(f"{purpose} needs Minari, which needs Python 3.11 or later; this is Python 3.10")
-    return [needs_extra(module, "demos", purpose) for module in ("h5py", "PIL", "minari")][-1]
+    needs_extra("h5py", "demos", purpose)
+    needs_extra("PIL", "demos", purpose)
+    return needs_extra("minari", "demos", purpose)
 
 
 def folder_of(dataset: state.PathLike) -> Path:
-    """A dataset's folder, the `data` in it, or the id of one that Minari has downloaded."""
+    """A dataset's folder, given that folder, the `data` in it, or the id of one that Minari downloaded."""
     library = Path(os.environ.get("MINARI_DATASETS_PATH", Path.home() / ".minari" / "datasets"))
-    for folder in (
-        Path(dataset),
-        Path(dataset).parent if Path(dataset).name == "data" else library / dataset,
-    ):
+    path = Path(dataset)
+    alternative = path.parent if path.name == "data" else library / dataset
+    for folder in (path, alternative):
         if (folder / "data" / "metadata.json").is_file():
             return folder.resolve()
     raise FileNotFoundError(
@@ -68,7 +70,8 @@ def _check_spaces(name: state.PathLike, dataset: Any, schema: Schema) -> None:
         theirs = text(Observations.of(dataset.observation_space), actions_of(dataset.action_space))
     except (TypeError, ValueError):
         theirs = f"{dataset.observation_space}; {dataset.action_space}"
-    if theirs != (ours := text(schema.observations, schema.actions)):
+    ours = text(schema.observations, schema.actions)
+    if theirs != ours:
         raise ValueError(
             f"the spaces of {name} do not match.\n"
             f"  The dataset has:     {theirs}\n  The environment has: {ours}"
@@ -101,8 +104,8 @@ def _steps_of(episode: Mapping[str, Any], schema: Schema) -> Steps:
 
 def read_steps(dataset: state.PathLike, schema: Schema) -> Steps:
     """Every episode's steps, one after another."""
-    _metadata(dataset)
-    minari, episodes = minari_with_hdf5("reading a dataset"), []
+    _metadata(dataset)  # refuse a damaged or unsafe dataset before Minari opens it
+    minari = minari_with_hdf5("reading a dataset")
     try:
         found = minari.MinariDataset(folder_of(dataset) / "data")
     except ImportError as error:  # as for its other format, Arrow
@@ -110,6 +113,7 @@ def read_steps(dataset: state.PathLike, schema: Schema) -> Steps:
     except Exception as error:
         raise ValueError(f"the dataset {dataset} cannot be read: {error!r}") from None
     _check_spaces(dataset, found, schema)
+    episodes = []
     try:
         for episode in found.storage.get_episodes(range(found.total_episodes)):
             episodes.append(_steps_of(episode, schema))

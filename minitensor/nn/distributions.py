@@ -1,4 +1,4 @@
-"""Distributions over actions, made from a network's output, each with its derivatives by that output.
+"""Distributions over actions, made from a network's output, with gradients with respect to that output.
 
 Log-probabilities, entropies and divergences are (batch, 1), summed over an action's elements.
 """
@@ -11,21 +11,23 @@ from minitensor.functions import arange, concat, exp, log, tanh
 from minitensor.random import rand, randn
 from minitensor.tensor import Tensor
 
-_LOG_ROOT_TAU = 0.5 * math.log(2 * math.pi)
+_LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _LOG_STD_RANGE = -10.0, 2.0  # of a squashed Gaussian, whose network could otherwise overflow it
 
 
 def _summed(terms: Tensor) -> Tensor:
+    """(batch, ...) to (batch, 1)"""
     rows = terms.reshape(len(terms), -1)
     return rows if rows.shape[1] == 1 else rows.sum(axis=1, keepdims=True)
 
 
 def _halves(output: Tensor) -> tuple[Tensor, Tensor]:
-    return output[:, : output.shape[1] // 2], output[:, output.shape[1] // 2 :]
+    half = output.shape[1] // 2
+    return output[:, :half], output[:, half:]
 
 
 class Gaussian:
-    """The output is the means, then the logarithms of the deviations."""
+    """A diagonal Gaussian. The output, (batch, 2 × actions), is the means and then the log stds."""
 
     def __init__(self, output: Tensor) -> None:
         self.mean, self.log_std = _halves(output)
@@ -38,30 +40,32 @@ class Gaussian:
     def log_prob(self, action: Tensor) -> Tensor:
         """log π(action)"""
         z = (action - self.mean) / self.std
-        return _summed(-0.5 * z * z - self.log_std - _LOG_ROOT_TAU)
+        return _summed(-0.5 * z * z - self.log_std - _LOG_SQRT_2PI)
 
     def entropy(self) -> Tensor:
         """−E[log π]"""
-        return _summed(self.log_std + (0.5 + _LOG_ROOT_TAU))
+        return _summed(self.log_std + (0.5 + _LOG_SQRT_2PI))
 
     def gradient(self, action: Tensor, d_log_prob: Tensor, d_entropy: float | Tensor = 0) -> Tensor:
-        """By the output, given a loss's derivatives by `log_prob(action)` and by `entropy()`."""
+        """d loss / d output, given the loss's gradients for `log_prob(action)` and `entropy()`."""
         z = (action - self.mean) / self.std
-        return concat([d_log_prob * z / self.std, d_log_prob * (z * z - 1) + d_entropy], axis=1)
+        d_mean = d_log_prob * z / self.std
+        d_log_std = d_log_prob * (z * z - 1) + d_entropy
+        return concat([d_mean, d_log_std], axis=1)
 
     def divergence_from(self, old: Gaussian) -> Tensor:
         """KL(old ‖ self)"""
-        spread = (old.std**2 + (old.mean - self.mean) ** 2) / (2 * self.std**2)
-        return _summed(self.log_std - old.log_std + spread - 0.5)
+        quadratic = (old.std**2 + (old.mean - self.mean) ** 2) / (2 * self.std**2)
+        return _summed(self.log_std - old.log_std + quadratic - 0.5)
 
     def fisher_product(self, change: Tensor) -> Tensor:
-        """The divergence's Hessian by the output, at old = self, times `change`."""
-        of_mean, of_log_std = _halves(change)
-        return concat([of_mean / self.std**2, 2 * of_log_std], axis=1)
+        """The Fisher matrix times `change`. It is the KL's Hessian in the output, at old = self."""
+        mean_change, log_std_change = _halves(change)
+        return concat([mean_change / self.std**2, 2 * log_std_change], axis=1)
 
 
 class Categorical:
-    """A softmax over each element's scores, (batch, elements, choices). An action holds their indices."""
+    """A softmax over logits of (batch, elements, choices). An action holds an index for each element."""
 
     def __init__(self, scores: Tensor) -> None:
         self._scores = scores
@@ -70,9 +74,11 @@ class Categorical:
         self.p = exp(self.log_p)
 
     def sample(self) -> Tensor:
-        """The best choice after Gumbel noise is a draw from the softmax. A NaN score gives a NaN."""
+        """One action for each row, by the Gumbel-max trick."""
         noisy = self._scores - log(-log(rand(self.p.shape, dtype=self.p.dtype)))
-        return noisy.argmax(axis=2).astype(noisy.dtype) + 0 * self._scores.sum(axis=2)
+        action = noisy.argmax(axis=2).astype(noisy.dtype)
+        # argmax hides a NaN logit. Adding 0 × the logits passes it on, so that divergence is noticed.
+        return action + 0 * self._scores.sum(axis=2)
 
     def _one_hot(self, action: Tensor) -> Tensor:
         return (action[:, :, None] == arange(self.p.shape[2], dtype=action.dtype)).astype(self.p.dtype)
@@ -86,11 +92,12 @@ class Categorical:
         return -_summed(self.p * self.log_p)
 
     def gradient(self, action: Tensor, d_log_prob: Tensor, d_entropy: float | Tensor = 0) -> Tensor:
-        """By the output, given a loss's derivatives by `log_prob(action)` and by `entropy()`."""
+        """d loss / d output, given the loss's gradients for `log_prob(action)` and `entropy()`."""
         d_scores = d_log_prob[:, :, None] * (self._one_hot(action) - self.p)
-        if isinstance(d_entropy, Tensor) or d_entropy:
-            terms = self.p * self.log_p
-            d_scores = d_scores - d_entropy * (terms - self.p * terms.sum(axis=2, keepdims=True))
+        if isinstance(d_entropy, Tensor) or d_entropy != 0:
+            # d entropy / d logits = −(p log p − p Σ p log p)
+            p_log_p = self.p * self.log_p
+            d_scores = d_scores - d_entropy * (p_log_p - self.p * p_log_p.sum(axis=2, keepdims=True))
         return d_scores.reshape(len(action), -1)
 
     def divergence_from(self, old: Categorical) -> Tensor:
@@ -98,13 +105,13 @@ class Categorical:
         return _summed(old.p * (old.log_p - self.log_p))
 
     def fisher_product(self, change: Tensor) -> Tensor:
-        """(diag p − p pᵀ) change"""
+        """The Fisher matrix, diag(p) − p pᵀ, times `change`."""
         weighted = self.p * change.reshape(self.p.shape)
         return (weighted - self.p * weighted.sum(axis=2, keepdims=True)).reshape(change.shape)
 
 
 class SquashedSample:
-    """action = tanh(mean + std · noise), which is differentiable in the output: the means, then log std."""
+    """SAC's reparameterised sample, action = tanh(mean + std · noise). The output is as for `Gaussian`."""
 
     def __init__(self, output: Tensor, noise: Tensor) -> None:
         mean, self._unclipped = _halves(output)
@@ -114,10 +121,11 @@ class SquashedSample:
         self.action = tanh(u)
         # log(1 − tanh² u), in a form that stays finite where tanh u rounds to 1
         log_slope = 2 * (math.log(2) - abs(u) - log(1 + exp(-2 * abs(u))))
-        self.log_prob = _summed(-0.5 * noise * noise - self._log_std - log_slope - _LOG_ROOT_TAU)
+        self.log_prob = _summed(-0.5 * noise * noise - self._log_std - log_slope - _LOG_SQRT_2PI)
 
     def gradient(self, d_action: Tensor, d_log_prob: Tensor) -> Tensor:
-        """By the output. The derivative of −log(1 − tanh² u) is 2 tanh u."""
+        """d loss / d output. The derivative of −log(1 − tanh² u) is 2 tanh u."""
         d_u = d_action * (1 - self.action * self.action) + 2 * d_log_prob * self.action
-        d_log_std = (d_u * self._offset - d_log_prob) * (self._log_std == self._unclipped)
-        return concat([d_u, d_log_std], axis=1)
+        d_log_std = d_u * self._offset - d_log_prob
+        is_unclipped = self._log_std == self._unclipped  # no gradient passes through the clip
+        return concat([d_u, d_log_std * is_unclipped], axis=1)

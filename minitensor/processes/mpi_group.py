@@ -16,7 +16,7 @@ from minitensor.processes.stopping import deferred_signals
 
 
 class WindowTable:
-    """Everything is an accumulation, since MPI lets only those overlap."""
+    """A Table in an MPI window. Every access is an accumulate, since MPI lets only those overlap."""
 
     def __init__(self, window: MPI.Win, rows: int, width: int, dtype: Any) -> None:
         self._window = window
@@ -26,13 +26,13 @@ class WindowTable:
         self._element = from_numpy_dtype(self._dtype)
 
     def _span(self, row: int, values: Array) -> tuple[int, int, MPI.Datatype]:
+        """MPI's description of the target: offset, count and datatype."""
         return row * self._width, values.size, self._element
 
     def read(self, rows: slice) -> Array:
         values = np.empty((len(self._rows[rows]), self._width), self._dtype)
-        self._window.Get_accumulate(
-            values[:0], values, 0, self._span(self._rows[rows].start, values), MPI.NO_OP
-        )
+        span = self._span(self._rows[rows].start, values)
+        self._window.Get_accumulate(values[:0], values, 0, span, MPI.NO_OP)
         self._window.Flush(0)
         return values
 
@@ -61,9 +61,10 @@ class MpiGroup(ProcessGroup):
         ranks = self._ranks
         unit = np.dtype(dtype).itemsize
         allocate = MPI.Win.Allocate_shared if ranks.on_one_machine else MPI.Win.Allocate
-        window = allocate(0 if ranks.rank else rows * width * unit, unit, comm=ranks.world)
+        nbytes = rows * width * unit if ranks.rank == 0 else 0
+        window = allocate(nbytes, unit, comm=ranks.world)
         memory: Any = window.Shared_query(0)[0] if ranks.on_one_machine else window.tomemory()
-        if not ranks.rank:
+        if ranks.rank == 0:
             np.frombuffer(memory, np.uint8)[...] = 0
         ranks.barrier()
         window.Lock_all(MPI.MODE_NOCHECK)
@@ -73,25 +74,25 @@ class MpiGroup(ProcessGroup):
         return WindowTable(window, rows, width, dtype)
 
     def start(self, member: Member) -> None:
-        """In the others it returns when the run is over."""
-        if not self._ranks.rank:
+        """Rank 0 returns once the others are ready. They run `member`, and return when the run is over."""
+        if self._ranks.rank == 0:
             self._ranks.barrier()
             return
-        # The leader acts on a signal, and its exit status says so.
+        # The other ranks only note a signal. Rank 0 acts on it, and reports it in its exit status.
         with contextlib.ExitStack() as stack:
             work = stack.enter_context(member(self._ranks.rank, lambda: None))
             self.signals = stack.enter_context(deferred_signals("", acts=False))
             self._ranks.barrier()
             work()
 
-    def poke(self) -> None:
+    def make_progress(self) -> None:
         if not self._ranks.on_one_machine:
             self._ranks.world.Iprobe()
 
-    def nap(self, seconds: float) -> None:
-        """The other machines would wait that long for their answers."""
-        self.poke()
-        super().nap(seconds if self._ranks.on_one_machine else 0)
+    def sleep(self, seconds: float) -> None:
+        """Across machines it only yields, since the other ranks' accesses would wait for it to wake."""
+        self.make_progress()
+        super().sleep(seconds if self._ranks.on_one_machine else 0)
 
     def free_tables(self) -> None:
         for window in self._windows:

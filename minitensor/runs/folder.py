@@ -16,9 +16,12 @@ from typing import Literal
 from minitensor.processes.ranks import Ranks
 from minitensor.state import DRAFT_SUFFIX, PathLike
 
-SETTINGS_FILE, METRICS_FILE = "settings.toml", "metrics.csv"
-POLICY_FILE, CHECKPOINT_FILE = "policy.safetensors", "checkpoint.safetensors"
-_FILES, _LOCK_FILE = (SETTINGS_FILE, METRICS_FILE, POLICY_FILE, CHECKPOINT_FILE), ".lock"
+SETTINGS_FILE = "settings.toml"
+METRICS_FILE = "metrics.csv"
+POLICY_FILE = "policy.safetensors"
+CHECKPOINT_FILE = "checkpoint.safetensors"
+_FILES = (SETTINGS_FILE, METRICS_FILE, POLICY_FILE, CHECKPOINT_FILE)
+_LOCK_FILE = ".lock"
 
 
 def new_folder(name: str) -> Path:
@@ -26,15 +29,16 @@ def new_folder(name: str) -> Path:
     name = re.sub(r"[^\w.-]+", "_", name)
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
+        folder = Path("runs", f"{name}-{number}" if number > 1 else name)
         with contextlib.suppress(FileExistsError):
-            (folder := Path("runs", f"{name}-{number}" if number > 1 else name)).mkdir()
+            folder.mkdir()
             break
     return folder
 
 
 @contextlib.contextmanager
 def shared_by(ranks: Ranks, out: PathLike | Literal[True], new_name: str) -> Iterator[Path]:
-    """Rank 0's folder. With `out=True` it is a new one, which is removed if it stays empty."""
+    """Give every rank the folder of rank 0. With `out=True` it is new, and is removed if it stays empty."""
     is_new = out is True and ranks.rank == 0
     if out is True:
         out = new_folder(new_name) if is_new else ""
@@ -48,13 +52,13 @@ def shared_by(ranks: Ranks, out: PathLike | Literal[True], new_name: str) -> Ite
 
 
 def remove_link(path: Path) -> None:
-    """Before writing to `path`. A downloaded folder may hold links to anywhere."""
+    """Call it before writing to `path`, since a downloaded folder may hold links to anywhere."""
     if path.is_symlink():
         path.unlink()
 
 
 def _lock(descriptor: int) -> None:
-    """The system lets go when the process ends, however it ends."""
+    """Lock a file without waiting. The system releases it when the process ends, however it ends."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -67,7 +71,7 @@ def _lock(descriptor: int) -> None:
 
 @contextlib.contextmanager
 def claimed(out: PathLike) -> Iterator[Path]:
-    """The folder, made if need be. It holds a run that can be resumed, or none."""
+    """Make the folder if need be, and lock it. It must hold either no run or one that can be resumed."""
     folder = Path(out)
     if folder.is_file():
         raise NotADirectoryError(f"{out} is a file, and a run needs a folder")

@@ -14,13 +14,13 @@ from minitensor.checks import needs_extra
 from minitensor.runs.folder import METRICS_FILE, remove_link
 
 Metrics = dict[str, float | None]  # None where nothing was measured
-_OUR_EVENTS = ".minitensor"
+_EVENTS_SUFFIX = ".minitensor"  # marks our TensorBoard files, so that only those are ever deleted
 COUNTS = ("step", "episodes", "updates")
 # Each has a column, <activity>_seconds.
 ACTIVITIES = ("simulation", "inference", "learning", "communication", "waiting")
 
 
-def _lines(rows: Iterable[Iterable[Any]]) -> bytes:
+def _as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     cells = ([f"{cell:.6g}" if isinstance(cell, float) else cell for cell in row] for row in rows)
     csv.writer(text, lineterminator="\n").writerows(cells)
@@ -28,35 +28,35 @@ def _lines(rows: Iterable[Iterable[Any]]) -> bytes:
 
 
 class MetricsLog:
-    """Starts afresh from `rows`, which drops whatever an earlier process logged after its checkpoint."""
+    """Rewrites the log with a checkpoint's `rows`, which drops whatever was logged after that checkpoint."""
 
     def __init__(self, folder: Path, rows: Sequence[Metrics], tensorboard: bool) -> None:
-        self._path, self._board = folder / METRICS_FILE, None
+        self._path = folder / METRICS_FILE
+        self._tensorboard = None
         self.rows = list(rows)
         if tensorboard:
             writer = needs_extra("tensorboardX", "viz", "logging for TensorBoard").SummaryWriter
-            remove_link(folder / "tensorboard")
-            for earlier in (folder / "tensorboard").glob(f"events.out.tfevents.*{_OUR_EVENTS}"):
+            events = folder / "tensorboard"
+            remove_link(events)
+            for earlier in events.glob(f"events.out.tfevents.*{_EVENTS_SUFFIX}"):
                 earlier.unlink()
-            self._board = writer(str(folder / "tensorboard"), flush_secs=5, filename_suffix=_OUR_EVENTS)
+            self._tensorboard = writer(str(events), flush_secs=5, filename_suffix=_EVENTS_SUFFIX)
         if rows:
             self._write_all()
         else:
             self._path.unlink(missing_ok=True)
         for row in rows:
-            self._draw(row)
+            self._log_to_tensorboard(row)
 
     def _write_all(self) -> None:
-        table: list[list[Any]] = [
-            [*self.rows[0], "format"],
-            *([*row.values(), state.FORMAT_VERSION] for row in self.rows),
-        ]
-        state.write_atomically(self._path, lambda draft: draft.write_bytes(_lines(table)))
+        header = [*self.rows[0], "format"]
+        body = [[*row.values(), state.FORMAT_VERSION] for row in self.rows]
+        state.write_atomically(self._path, lambda draft: draft.write_bytes(_as_csv([header, *body])))
 
-    def _draw(self, row: Metrics) -> None:
+    def _log_to_tensorboard(self, row: Metrics) -> None:
         for name, value in row.items():
-            if self._board and value is not None and name != "step":
-                self._board.add_scalar(name, value, row["step"])
+            if self._tensorboard and value is not None and name != "step":
+                self._tensorboard.add_scalar(name, value, row["step"])
 
     def append(self, row: Metrics) -> None:
         self.rows.append(row)
@@ -64,12 +64,12 @@ class MetricsLog:
             self._write_all()
         else:
             with state.naming(self._path), open(self._path, "ab") as file:
-                file.write(_lines([[*row.values(), state.FORMAT_VERSION]]))
-        self._draw(row)
+                file.write(_as_csv([[*row.values(), state.FORMAT_VERSION]]))
+        self._log_to_tensorboard(row)
 
     def close(self) -> None:
-        if self._board:
-            self._board.close()
+        if self._tensorboard:
+            self._tensorboard.close()
 
 
 def read_metrics(folder: Path) -> dict[str, list[float]]:
@@ -78,8 +78,10 @@ def read_metrics(folder: Path) -> dict[str, list[float]]:
     try:
         text = path.read_text(encoding="utf-8-sig")
         names, *rows = (row for row in csv.reader(text.splitlines()) if any(row))
-        if rows and not text.endswith("\n") and (len(rows[-1]) < len(names) or not rows[-1][-1]):
-            rows.pop()
+        if rows and not text.endswith("\n"):
+            is_incomplete = len(rows[-1]) < len(names) or not rows[-1][-1]
+            if is_incomplete:
+                rows.pop()
         for number, row in enumerate(rows, start=1):
             if len(row) != len(names):
                 raise ValueError(f"row {number} has {len(row)} cells, for {len(names)} columns")

@@ -10,7 +10,7 @@ from minitensor.functions import concat, maximum, ones, sqrt, zeros
 from minitensor.spaces.observations import Observations
 from minitensor.tensor import Tensor
 
-# From the count, mean and variance of one process's rows to those of all the processes' rows.
+# Combines one process's count, mean and variance with those of the other processes.
 Pool = Callable[[int, Tensor, Tensor], tuple[int | Tensor, Tensor, Tensor]]
 
 
@@ -20,8 +20,11 @@ class Normalizer:
     def __init__(self, width: int, min_std: float) -> None:
         self._min_std = min_std  # so that a constant feature stays finite, and its jitter small
         self.count = zeros((), "int64")
-        self.mean, self.variance = zeros(width, "float64"), zeros(width, "float64")
-        self.shift, self.scale = zeros(width), ones(width)
+        self.mean = zeros(width, "float64")
+        self.variance = zeros(width, "float64")
+        # The mean and 1 / std in float32, which are what `__call__` applies.
+        self.shift = zeros(width)
+        self.scale = ones(width)
 
     def update(self, rows: Tensor, pool: Pool | None = None) -> None:
         """Merge in rows (n, width) by Chan's formula, which never subtracts two large squares."""
@@ -29,13 +32,19 @@ class Normalizer:
             return
         features = rows.T.astype("float64")  # (width, n): long rows suit the kernels
         mean = features.mean(axis=1)
-        own = len(rows), mean, ((features - mean[:, None]) ** 2).mean(axis=1)
-        count, mean, spread = pool(*own) if pool else own
+        variance = ((features - mean[:, None]) ** 2).mean(axis=1)
+        count: int | Tensor = len(rows)
+        if pool:
+            count, mean, variance = pool(len(rows), mean, variance)
+
         self.count += count
-        share, gap = count / self.count.astype("float64"), mean - self.mean
-        self.variance[...] = (1 - share) * (self.variance + share * gap**2) + share * spread
-        self.mean += share * gap
-        self.shift[...], self.scale[...] = self.mean, 1 / maximum(sqrt(self.variance), self._min_std)
+        weight = count / self.count.astype("float64")  # of the new rows, among all so far
+        delta = mean - self.mean
+        self.variance[...] = (1 - weight) * (self.variance + weight * delta**2) + weight * variance
+        self.mean += weight * delta
+        scale = 1 / maximum(sqrt(self.variance), self._min_std)
+        self.shift[...] = self.mean
+        self.scale[...] = scale
 
     def __call__(self, x: Tensor) -> Tensor:
         return (x - self.shift) * self.scale
@@ -45,12 +54,15 @@ class Normalizer:
 
 
 class NetworkInput:
-    """The normalised observation, then the goal, then the way from the achieved goal to it."""
+    """The normalised observation, then the goal, then with `relative_goal` the desired − achieved goal."""
 
     def __init__(self, observations: Observations, clip: float, min_std: float, relative_goal: bool) -> None:
         self.observations = observations
-        relative_goal = relative_goal or not observations.proper.stop  # then it is all there is of the state
-        self._clip, self._min_std, self._relative_goal = clip, min_std, relative_goal
+        if not observations.proper.stop:
+            relative_goal = True  # the achieved goal is the only state, so the network must see it
+        self._clip = clip
+        self._min_std = min_std
+        self._relative_goal = relative_goal
         self.observation = Normalizer(observations.proper.stop, min_std)
         self.goal = Normalizer(observations.goal_width, min_std)
         self.width = observations.width - (0 if relative_goal else observations.goal_width)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -26,14 +27,15 @@ class Leaf:
     path: list[str | int]  # keys from the observation down to the array
     shape: list[int]
     dtype: str
-    categories: list[int]  # for each element, if it is categorical
-    starts: list[int]  # and each element's first category
+    categories: list[int]  # each element's number of categories; empty unless it is categorical
+    starts: list[int]  # each element's first category
 
     def __post_init__(self) -> None:
         self.width = sum(self.categories) or math.prod(self.shape)
         self.name = "observation" + "".join(f"[{key!r}]" for key in self.path)
 
     def part_of(self, observation: Any) -> Any:
+        """What lies at this leaf's path in `observation`."""
         try:
             for key in self.path:
                 observation = observation[key]
@@ -42,10 +44,14 @@ class Leaf:
         return observation
 
     def find(self, observation: Any) -> Array:
+        """`part_of`, as an array of numbers."""
         return self._numbers(self.part_of(observation))
 
     def find_each(self, observations: Sequence[Any]) -> Array:
-        return self._numbers(list(map(self.part_of, observations)) if self.path else observations)
+        """`find` for each observation, stacked: (n, *shape)."""
+        if not self.path:
+            return self._numbers(observations)
+        return self._numbers([self.part_of(observation) for observation in observations])
 
     def _numbers(self, part: Any) -> Array:
         array = np.asarray(part)
@@ -65,7 +71,8 @@ class Leaf:
         if ((index < 0) | (index >= self.categories)).any():
             raise ValueError(f"{self.name} is {array}, which is outside its space")
         out[...] = 0
-        np.put_along_axis(out, index + np.cumsum(self.categories) - self.categories, 1, axis=-1)
+        first_columns = np.cumsum(self.categories) - self.categories
+        np.put_along_axis(out, first_columns + index, 1, axis=-1)
 
     def decode(self, rows: Array) -> Array:
         """rows (n, width) to (n, *shape), in the space's dtype"""
@@ -82,7 +89,8 @@ def is_a(space: Any, *kinds: str) -> bool:
 
 def _leaves(space: Any, path: list[str | int]) -> Iterator[Leaf]:
     if is_a(space, "Dict", "Tuple"):
-        for key, part in space.items() if is_a(space, "Dict") else enumerate(space):
+        parts = space.items() if is_a(space, "Dict") else enumerate(space)
+        for key, part in parts:
             yield from _leaves(part, [*path, key])
         return
     if not is_a(space, "Box", "MultiBinary", "Discrete", "MultiDiscrete"):
@@ -91,7 +99,8 @@ def _leaves(space: Any, path: list[str | int]) -> Iterator[Leaf]:
             f"unsupported observation space {space!r}{place}. Use a Gymnasium Box, Discrete, MultiDiscrete "
             "or MultiBinary, or a Dict or Tuple of them"
         )
-    counts, starts = [], []
+    counts = []
+    starts = []
     if is_a(space, "Discrete", "MultiDiscrete"):
         counts = np.ravel(space.n if is_a(space, "Discrete") else space.nvec).tolist()
         starts = np.ravel(space.start).tolist()
@@ -99,11 +108,12 @@ def _leaves(space: Any, path: list[str | int]) -> Iterator[Leaf]:
 
 
 def _decoded(leaves: Sequence[Leaf], rows: Array) -> Any:
-    """A Tuple comes back as a dict with the keys 0, 1…"""
+    """Vectors (n, width) as nested arrays. A Tuple comes back as a dict with the keys 0, 1…"""
     root: dict[Any, Any] = {}
     start = 0
     for leaf in leaves:
-        branch, path = root, ["", *leaf.path]
+        path = ["", *leaf.path]  # under one more key, so that a bare array needs no special case
+        branch = root
         for key in path[:-1]:
             branch = branch.setdefault(key, {})
         branch[path[-1]] = leaf.decode(rows[:, start : start + leaf.width])
@@ -112,27 +122,35 @@ def _decoded(leaves: Sequence[Leaf], rows: Array) -> Any:
 
 
 def row_of(batch: Any, at: int) -> Any:
-    return {key: row_of(part, at) for key, part in batch.items()} if isinstance(batch, dict) else batch[at]
+    """One row of an array, or of each array in a nested dict."""
+    if isinstance(batch, dict):
+        return {key: row_of(part, at) for key, part in batch.items()}
+    return batch[at]
 
 
 class Observations:
-    """The vector is the observation proper, then the desired goal and the achieved goal if there are any."""
+    """An observation space's layout as a vector.
+
+    Its columns are three slices: `proper` is everything but the goals, then come `desired` and `achieved`.
+    The last two are empty unless the space has both goals.
+    """
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
-        groups = [[leaf for leaf in leaves if leaf.path[:1] == [key]] for key in GOAL_KEYS]
-        if not all(groups):
-            groups = [[], []]
-        self._goal_leaves = groups[0]
-        self.goal_width, achieved_width = (sum(leaf.width for leaf in group) for group in groups)
+        desired, achieved = ([leaf for leaf in leaves if leaf.path[:1] == [key]] for key in GOAL_KEYS)
+        if not (desired and achieved):
+            desired = achieved = []
+        self._goal_leaves = desired
+        self.goal_width = sum(leaf.width for leaf in desired)
+        achieved_width = sum(leaf.width for leaf in achieved)
         if self.goal_width != achieved_width:
             raise ValueError(
                 f"desired_goal has {self.goal_width} numbers and achieved_goal {achieved_width}: "
                 "the two must have the same space"
             )
-        goals = groups[0] + groups[1]
+        goals = desired + achieved
         self.leaves = [leaf for leaf in leaves if leaf not in goals] + goals
         ends = np.cumsum([0, *(leaf.width for leaf in self.leaves)]).tolist()
-        self._columns = list(map(slice, ends, ends[1:]))
+        self._columns = [slice(start, stop) for start, stop in pairwise(ends)]  # each leaf's
         self.width: int = ends[-1]
         if not self.width:
             raise ValueError("the observation space is empty")
@@ -163,7 +181,8 @@ class Observations:
     def encode(self, observation: Any) -> Array:
         """A new array of shape (width,), or (..., width) for a batch of observations."""
         arrays = [leaf.find(observation) for leaf in self.leaves]
-        return self._joined(arrays, arrays[0].shape[: max(arrays[0].ndim - len(self.leaves[0].shape), 0)])
+        batch_dims = max(arrays[0].ndim - len(self.leaves[0].shape), 0)
+        return self._joined(arrays, arrays[0].shape[:batch_dims])
 
     def encode_one(self, observation: Any) -> Array:
         vector = self.encode(observation)
@@ -176,7 +195,7 @@ class Observations:
         try:
             arrays = [leaf.find_each(observations) for leaf in self.leaves]
             return self._joined(arrays, (len(observations),))
-        except (TypeError, ValueError):  # say what is wrong with one of them, and not with their stack
+        except (TypeError, ValueError):  # encode them singly, so that the error describes one observation
             return np.array([self.encode_one(one) for one in observations])
 
     def encode_tensor(self, observation: Any, count: int) -> Tensor:
@@ -193,7 +212,8 @@ class Observations:
             flat = part.reshape(count, -1)
             for at, (choices, first) in enumerate(zip(leaf.categories, leaf.starts, strict=True)):
                 one_hot = (flat[:, at, None] == arange(first, first + choices)).astype("float32")
-                parts.append(one_hot / one_hot.sum(axis=1, keepdims=True))  # a NaN if it is none of them
+                # A recording cannot raise, so 0 / 0 turns a value outside the space into NaNs.
+                parts.append(one_hot / one_hot.sum(axis=1, keepdims=True))
             if not leaf.categories:
                 parts.append(flat)
         joined = parts[0] if len(parts) == 1 else concat(parts, axis=1)
@@ -203,7 +223,8 @@ class Observations:
         vector = np.empty((*batch, self.width), np.float32)
         for leaf, array, columns in zip(self.leaves, arrays, self._columns, strict=True):
             leaf.encode(array, vector[..., columns])
-        if not (math.isfinite(np.vdot(vector, vector)) or np.isfinite(vector).all()):  # the first is quicker
+        # The dot product is the quicker test, but it can overflow on finite values.
+        if not (math.isfinite(np.vdot(vector, vector)) or np.isfinite(vector).all()):
             parts = zip(self.leaves, self._columns, strict=True)
             name = next(leaf.name for leaf, columns in parts if not np.isfinite(vector[..., columns]).all())
             raise ValueError(f"{name} holds a NaN, an infinity or a number too large for float32")

@@ -14,13 +14,17 @@ from minitensor.state import StateDict
 
 
 class _Column:
+    """One key's values: a numeric array while they are numbers of one shape, and otherwise objects."""
+
     def __init__(self, capacity: int, first: Array | None) -> None:
         self.present = np.zeros(capacity, bool)
-        self.values = (
-            np.empty(capacity, object) if first is None else np.zeros((capacity, *first.shape), first.dtype)
-        )
+        if first is None:
+            self.values = np.empty(capacity, object)
+        else:
+            self.values = np.zeros((capacity, *first.shape), first.dtype)
 
     def set(self, slot: int, value: Any, numbers: Array | None) -> None:
+        """`numbers` is `value` as a numeric array, or None. The column's type widens to hold it."""
         values = self.values
         if values.dtype != object and (numbers is None or numbers.shape != values.shape[1:]):
             self.values = np.empty(len(values), object)
@@ -33,6 +37,8 @@ class _Column:
 
 
 class InfoLog:
+    """The infos of a replay buffer's steps, by slot."""
+
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._columns: dict[str, _Column] = {}
@@ -51,11 +57,11 @@ class InfoLog:
     def row(self, slot: int) -> dict[str, Any]:
         return {key: column.values[slot] for key, column in self._columns.items() if column.present[slot]}
 
-    def columns(self, slots: Array, patchy: Any) -> dict[str, Any]:
-        """Each key's values for these steps. A key that only some of them have maps to `patchy`."""
+    def columns(self, slots: Array, placeholder: Any) -> dict[str, Any]:
+        """Each key's values for these steps. A key that only some of them have maps to `placeholder`."""
         present = {key: column.present[slots] for key, column in self._columns.items()}
         return {
-            key: self._columns[key].values[slots] if found.all() else patchy
+            key: self._columns[key].values[slots] if found.all() else placeholder
             for key, found in present.items()
             if found.any()
         }
@@ -63,7 +69,8 @@ class InfoLog:
     def checkpoint(self, rows: int) -> StateDict:
         arrays = {"keys": to_bytes(list(self._columns))}
         for at, column in enumerate(self._columns.values()):
-            present, values = column.present[:rows], column.values[:rows]
+            present = column.present[:rows]
+            values = column.values[:rows]
             arrays[f"{at}.present"] = present
             if values.dtype == object:
                 arrays[f"{at}.json"] = to_bytes(list(values[present]))
@@ -77,12 +84,12 @@ class InfoLog:
             numbers = arrays.get(f"{at}.values")
             if numbers is not None and (len(numbers) != rows or numbers[0].size > LARGEST_VALUE):
                 raise ValueError(f"info[{key!r}] has shape {numbers.shape}, for {rows} steps")
-            column = self._columns[key] = _Column(self._capacity, None if numbers is None else numbers[0])
+            column = _Column(self._capacity, None if numbers is None else numbers[0])
+            self._columns[key] = column
             column.present[:rows] = arrays[f"{at}.present"]
             if numbers is not None:
                 column.values[:rows] = numbers
                 continue
-            for slot, value in zip(
-                np.flatnonzero(column.present), from_bytes(arrays[f"{at}.json"]), strict=True
-            ):
+            objects = from_bytes(arrays[f"{at}.json"])
+            for slot, value in zip(np.flatnonzero(column.present), objects, strict=True):
                 column.values[slot] = value

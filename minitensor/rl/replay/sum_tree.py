@@ -27,25 +27,29 @@ class SumTree:
         self.masses = self._levels[0].reshape(-1)
 
     def set(self, slots: Tensor, masses: Tensor) -> None:
+        """Set the leaves' masses, and recompute their ancestors."""
         for level in self._levels:
             level.reshape(-1)[slots] = masses
             slots = slots // _CHILDREN
             masses = level[slots].sum(axis=1)
 
     def rebuild(self) -> None:
-        """After `masses` was written directly."""
+        """Recompute the sums, after `masses` was written directly."""
         for children, parents in zip(self._levels, self._levels[1:], strict=False):
             parents.reshape(-1)[: len(children)] = children.sum(axis=1)
 
     def draw(self, count: int) -> Tensor:
-        """From the root down, take the first child whose running sum reaches what is left of the draw."""
-        left = (1 - rand(count, 1, dtype="float64")) * self._levels[-1].sum()  # above 0
-        nodes, starts = zeros(count, "int64"), arange(count) * _CHILDREN
+        """From the root down, take the first child whose running sum reaches the rest of the draw."""
+        remaining = (1 - rand(count, 1, dtype="float64")) * self._levels[-1].sum()  # above 0
+        nodes = zeros(count, "int64")
+        row_starts = arange(count) * _CHILDREN  # in `running`, flattened
         for level in reversed(self._levels):
             running = level[nodes] @ _RUNNING_SUMS  # (count, children)
-            left = minimum(left, running[:, -1:])  # rounding must not lead past the last child with mass
-            passed = running < left
-            child = passed.sum(axis=1)
-            left = left - ((child > 0) * running.reshape(-1)[starts + child - 1])[:, None]
+            # Rounding must not lead past the last child that has mass.
+            remaining = minimum(remaining, running[:, -1:])
+            child = (running < remaining).sum(axis=1)
+            # A recording cannot branch, so a mask gives the first child no mass before it.
+            mass_before = (child > 0) * running.reshape(-1)[row_starts + child - 1]
+            remaining = remaining - mass_before[:, None]
             nodes = nodes * _CHILDREN + child
         return nodes

@@ -230,7 +230,7 @@ class AsyncRunner(Runner):
         self._order(changes=self._command.changes + 1)
         while self._shared.read()[1].changes < self._command.changes * (self._group.size - 1):
             self._group.check()
-            self._group.nap(NAP_SECONDS)
+            self._group.sleep(NAP_SECONDS)
 
     def _collected_episodes(self) -> int:
         return int(self._totals.ended)

@@ -110,7 +110,7 @@ class HogwildRunner(AsyncRunner):
     def running(self) -> Iterator[None]:
         with super().running(), contextlib.ExitStack() as stack:
             if self.is_leader and self._first_collector == 0:
-                stack.enter_context(self._working(0, self._group.poke))
+                stack.enter_context(self._working(0, self._group.make_progress))
             yield
 
     def _publish(self) -> None:

@@ -93,7 +93,7 @@ class QueueRunner(AsyncRunner):
 
     def _lead(self) -> bool:
         if not self._consumer.fill():
-            self._group.nap(NAP_SECONDS)
+            self._group.sleep(NAP_SECONDS)
             return False
         step = int(self._command.start + self._own.totals["consumed"])
         self._losses.update(self._consumer.learn(self._learnt_at, step, self._totals.updates))
