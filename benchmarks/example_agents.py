@@ -76,7 +76,7 @@ COMPARISONS = {
     "Pendulum-v1: real steps to solve": (
         steps_to_swing_up,
         [
-            ("`ModelBasedSAC`, 20 updates a step", ModelBasedSAC, {"updates_per_step": 20}),
+            ("`ModelBasedSAC`, 20 updates a step", ModelBasedSAC, {}),
             ("SAC, 20 updates a step", "sac", {"updates_per_step": 20, **LIKE_MODEL_BASED_SAC}),
             ("SAC, 1 update a step", "sac", LIKE_MODEL_BASED_SAC),
             ("SAC, default preset", "sac", {}),

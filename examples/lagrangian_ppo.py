@@ -28,6 +28,7 @@ class Settings(rl.OnPolicyAgent.settings_type):
     clip_range: float = rl.setting(0.2, "PPO's ε", "(0, 1)", tunable=True)
     entropy_bonus: float = rl.setting(0.05, "weight of the policy's entropy", "[0, inf)", tunable=True)
     cost_limit: float = rl.setting(0.25, "the most that a step may cost on average", "[0, inf)", tunable=True)
+    margin: float = rl.setting(0.1, "share of the limit to stay under it by", "[0, 1)", tunable=True)
     multiplier_lr: float = rl.setting(0.5, "the Lagrange multiplier's step size", "[0, inf)", tunable=True)
 
 
@@ -61,9 +62,9 @@ class LagrangianPPO(rl.OnPolicyAgent):
         return GaussianActor(self, self.actor)
 
     def prepare(self, steps: rl.Batch) -> rl.Batch:
-        # Dual ascent: λ ← max(0, λ + η (cost − limit)).
+        # Dual ascent: λ ← max(0, λ + η (cost − limit)). The cost swings about its aim, so that is a little lower.
         self.mean_cost[...] = self.mean(steps.cost)
-        excess = self.mean_cost - self.settings.cost_limit
+        excess = self.mean_cost - (1 - self.settings.margin) * self.settings.cost_limit
         self.multiplier[...] = mt.maximum(self.multiplier + self.settings.multiplier_lr * excess, 0)
 
         values = self.critic.predict(steps.observation)  # (steps, 2)

@@ -1,7 +1,7 @@
 """A learnt model: SAC that also learns from imagined steps.
 
     cd examples
-    minitensor train Pendulum-v1 --algo model_based_sac:ModelBasedSAC --steps 1000 --set updates_per_step=20
+    minitensor train Pendulum-v1 --algo model_based_sac:ModelBasedSAC --steps 1000
 
 This follows MBPO (Janner et al., 2019): short rollouts in the model branch off from real observations, and
 SAC learns from both kinds of step. The paper keeps an ensemble of Gaussian models and a buffer of imagined
@@ -27,6 +27,7 @@ from minitensor import Tensor, rl
 @dataclass(frozen=True)
 class Settings(rl.SAC.settings_type):
     random_steps: int = rl.setting(200, "steps of uniformly random actions at the start", 0)
+    updates_per_step: float = rl.setting(20.0, "updates for each real step", "[0, inf)")
     batch_size: int = rl.setting(32, "real steps in one update", 1)
     target_every: int = rl.setting(4, "updates between moves of the target networks", 1)
     # Running statistics move fastest in the first episodes, and the model would have to follow them.

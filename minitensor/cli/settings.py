@@ -50,9 +50,13 @@ def run(args: argparse.Namespace) -> None:
     lines += [_line("preset", given.preset, "default (tuned for time) or reference (as published)")]
     lines += [_line("demos", given.demos or None, "a Minari dataset to learn from, by its folder or id")]
     lines += [_line(name, given.execution[name], meaning) for name, meaning in EXECUTION.items()]
+    listed = set()  # a user's agent may declare one of the run's settings again
     for group in plan.groups():
         lines.append("")
         for field in dataclasses.fields(group):
+            if field.name in listed:
+                continue
+            listed.add(field.name)
             meaning = field.metadata.get("meaning", "") + _allowed(field.metadata.get("allowed"))
             lines.append(_line(field.name, getattr(group, field.name), meaning))
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():

@@ -259,6 +259,7 @@ class Configuration:
         if self.demos:
             tables += [f"{table}_with_demos" for table in agent.preset_tables]
         values = {**agent.replay_defaults, **load_preset(self.preset, env_name, tables)}
+        values |= registry.own_defaults_of(agent)
 
         defaults = defaults_of(agent, self._runner)
         kept: dict[str, Any] = {}

@@ -84,6 +84,14 @@ def groups_of(agent: type[Agent], runner: str | None = None) -> tuple[type[Setti
     return RunSettings, *agent.run_settings, *of_runner, agent.settings_type
 
 
+def own_defaults_of(agent: type[Agent]) -> dict[str, Any]:
+    """The defaults that a user's settings class declares. They win over a preset, and over a run's own."""
+    fields = agent.settings_type.__dataclass_fields__
+    users = [base for base in agent.settings_type.__mro__ if not base.__module__.startswith("minitensor.")]
+    declared = {name for base in users for name in inspect.get_annotations(base)}
+    return {name: fields[name].default for name in declared & fields.keys()}
+
+
 def defaults_of(agent: type[Agent], runner: str | None = None) -> dict[str, Any]:
     groups = groups_of(agent, runner)
     return {field.name: field.default for group in groups for field in dataclasses.fields(group)}

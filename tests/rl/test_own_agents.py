@@ -122,6 +122,18 @@ class Bonus(rl.PPO):
         return super().prepare(steps.replace(reward=steps.reward + self.settings.bonus))
 
 
+def test_an_agents_own_defaults_win_over_the_presets_and_the_runs():
+    @dataclass(frozen=True)
+    class Eager(rl.SAC.settings_type):
+        hidden: tuple = rl.setting((8,), "the preset for Pendulum has another")
+        updates_per_step: float = rl.setting(3.0, "one of the run's settings")
+
+    agent = type("EagerSAC", (rl.SAC,), {"settings_type": Eager})
+    with rl.Trainer("Pendulum-v1", agent, steps=50, random_steps=0, batch_size=4, eval_episodes=0) as trainer:
+        trainer.run_until()
+    assert (trainer.agent.settings.hidden, trainer.agent.updates) == ((8,), 150)
+
+
 def test_the_command_line_takes_a_class_and_its_settings(capsys):
     name = f"{__name__}:Bonus"
     flags = ["--set=bonus=100", "--set=rollout=32", "--set=eval_episodes=1", "--out=run"]
