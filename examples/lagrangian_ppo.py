@@ -62,7 +62,7 @@ class LagrangianPPO(rl.OnPolicyAgent):
         return GaussianActor(self, self.actor)
 
     def prepare(self, steps: rl.Batch) -> rl.Batch:
-        # Dual ascent: λ ← max(0, λ + η (cost − limit)). The cost swings about its aim, so that is a little lower.
+        # Dual ascent: λ ← max(0, λ + η (cost − limit)). The cost swings, so it aims under the limit.
         self.mean_cost[...] = self.mean(steps.cost)
         excess = self.mean_cost - (1 - self.settings.margin) * self.settings.cost_limit
         self.multiplier[...] = mt.maximum(self.multiplier + self.settings.multiplier_lr * excess, 0)
