@@ -55,9 +55,9 @@ def checkpoint_cost(out: str) -> None:
         stop = EPISODE_STEPS * runner.settings.envs
         while runner.step < stop:
             runner.advance(stop, report_at=stop)
-        episodes = agent.reusable_steps(agent.checkpoint())
+        episodes = agent.reusable_steps(agent.checkpoint_arrays())
         while agent.replay.added < TRANSITIONS:
-            agent.store(episodes)
+            agent.store_steps(episodes)
 
         times = []
         for _ in range(7):

@@ -39,8 +39,8 @@ def ready_batches(agent: mt.rl.DDPG) -> list[mt.Tensor]:
     agent.update()  # so that it knows the statistics of the inputs and the range of the rewards
     size = agent.settings.batch_size
     sample = agent.replay.sample(BATCHES * size, agent.settings.gamma)
-    observation = agent.normalizer(sample.steps["observation"])
-    next_observation = agent.normalizer(sample.steps["next_observation"])
+    observation = agent.input_normalizer(sample.steps["observation"])
+    next_observation = agent.input_normalizer(sample.steps["next_observation"])
     parts = observation, sample.action, sample.reward, next_observation, sample.discount
     return [part.copy().reshape(BATCHES, size, -1) for part in parts]
 

@@ -54,7 +54,7 @@ class CuriousPPO(rl.PPO):
 
         # The novelty's units are arbitrary, so it is divided by its root mean square over the run so far.
         self.rollouts += 1
-        self.mean_square_error += (self.mean(novelty**2) - self.mean_square_error) / self.rollouts
+        self.mean_square_error += (self.batch_mean(novelty**2) - self.mean_square_error) / self.rollouts
         bonus = novelty / (mt.sqrt(self.mean_square_error) + 1e-8)
 
         # PPO keeps only the fields that it learns from, and the predictor needs one more.
@@ -66,6 +66,6 @@ class CuriousPPO(rl.PPO):
         features = self.random_network.predict(batch.next_observation)
         predictor_loss = self.predictor_mse(self.predictor(batch.next_observation), features)
         self.predictor.compute_gradient(self.predictor_mse.compute_gradient())
-        self.step(self.predictor_optimizer)
+        self.apply_gradients(self.predictor_optimizer)
 
         return super().learn(batch) | {"predictor_loss": predictor_loss}

@@ -63,7 +63,7 @@ class LagrangianPPO(rl.OnPolicyAgent):
 
     def prepare(self, steps: rl.Batch) -> rl.Batch:
         # Dual ascent: λ ← max(0, λ + η (cost − limit)). The cost swings, so it aims under the limit.
-        self.mean_cost[...] = self.mean(steps.cost)
+        self.mean_cost[...] = self.batch_mean(steps.cost)
         excess = self.mean_cost - (1 - self.settings.margin) * self.settings.cost_limit
         self.multiplier[...] = mt.maximum(self.multiplier + self.settings.multiplier_lr * excess, 0)
 
@@ -75,8 +75,8 @@ class LagrangianPPO(rl.OnPolicyAgent):
 
         # The Lagrangian's advantage, with mean 0 and deviation 1.
         advantage = reward_advantage - self.multiplier * cost_advantage
-        centred = advantage - self.mean(advantage)
-        deviation = mt.sqrt(self.mean(centred**2))
+        centred = advantage - self.batch_mean(advantage)
+        deviation = mt.sqrt(self.batch_mean(centred**2))
         return steps.replace(advantage=centred / (deviation + 1e-8), returns=returns)
 
     def advantage(self, steps: rl.Batch, reward: Tensor, value: Tensor, next_value: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ class LagrangianPPO(rl.OnPolicyAgent):
         d_entropy = -self.settings.entropy_bonus / len(ratio)
         self.actor.compute_gradient(policy.gradient(batch.action, d_log_prob, d_entropy))
 
-        self.step(self.actor_optimizer, self.critic_optimizer, max_norm=0.5)
+        self.apply_gradients(self.actor_optimizer, self.critic_optimizer, max_norm=0.5)
         return {
             "actor_loss": actor_loss,
             "critic_loss": critic_loss,

@@ -68,7 +68,7 @@ class ModelBasedSAC(rl.SAC):
         prediction = self.model(mt.concat([batch.observation, batch.action], axis=1))
         loss = self.model_mse(prediction, target)
         self.model.compute_gradient(self.model_mse.compute_gradient())
-        self.step(self.model_optimizer)
+        self.apply_gradients(self.model_optimizer)
         return loss
 
     def imagine(self, observation: Tensor) -> rl.Batch:

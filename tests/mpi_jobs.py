@@ -42,10 +42,10 @@ def update_on(agent, copies):
     steps["copy"] = np.arange(ENVS) - copies.start
     steps = steps.select(np.s_[:, copies.start : copies.stop]).reshape(-1)
     if not agent.has_replay:
-        agent.store(steps)
+        agent.store_steps(steps)
         agent.update()
         return
-    agent.normalizer.update(mt.Tensor(steps["observation"]), agent.shard.moments)
+    agent.input_normalizer.update(mt.Tensor(steps["observation"]), agent.shard.moments)
     agent.reward_range[...] = [-9, 9]
     fields = {name: steps[name] for name in ("observation", "action", "reward", "next_observation")}
     fields["discount"] = steps["begins"]
@@ -104,7 +104,7 @@ def whole_runs():
             lone, its = trained(env, algo, out=f"{algo}-alone", mpi=False, **settings)
             counts = ["step", "updates", *["episodes"] * (env is Point)]
             assert [run.metrics[-1][name] for name in counts] == [lone.metrics[-1][name] for name in counts]
-            seen = [one.normalizer.observation.count.item() for one in (agent, its)]
+            seen = [one.input_normalizer.observation.count.item() for one in (agent, its)]
             assert 0 <= seen[0] - seen[1] < ENVS or "buffer_size" in settings
             assert run.metrics[-1]["communication_seconds"] > lone.metrics[-1]["communication_seconds"] == 0
 

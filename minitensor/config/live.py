@@ -15,6 +15,11 @@ def tunable_names(settings: Settings) -> list[str]:
     return [field.name for field in dataclasses.fields(settings) if field.metadata.get("tunable")]
 
 
+def changed(before: Settings, after: Settings) -> dict[str, Any]:
+    """The values in `after` that differ from those in `before`."""
+    return {name: value for name, value in vars(after).items() if value != getattr(before, name)}
+
+
 class LiveSettings:
     """Keeps each tunable setting in a tensor too, so that a replay reads its latest value."""
 

@@ -27,9 +27,9 @@ Choice = Tensor | tuple[Tensor, Mapping[str, Tensor]]  # actions, or actions and
 class Owner(Protocol):
     """What an actor takes from its agent."""
 
-    backend: Backend
+    own_backend: Backend
     schema: Schema
-    normalizer: NetworkInput
+    input_normalizer: NetworkInput
 
     @property
     def settings(self) -> Any: ...
@@ -49,11 +49,11 @@ class Actor(ABC):
         """The agent's `actions`."""
         self.epsilon: float | None = None  # the chance of a uniformly random action, if it ever takes one
         self._extras = agent.schema.extras
-        self._normalizer = agent.normalizer
+        self._normalizer = agent.input_normalizer
         # Weights travel as float32, so a copy of the actor would round anything wider.
         self._settings = LiveSettings(agent.settings, "float32")
         self._stream = new_stream(0)
-        self.place_on(agent.backend)
+        self.place_on(agent.own_backend)
 
     def place_on(self, backend: Backend) -> None:
         self.backend = backend

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 import math
+import warnings
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -16,8 +18,9 @@ import numpy as np
 
 from minitensor import state
 from minitensor.backends import selection
+from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import Array
-from minitensor.config.live import LiveSettings, tunable_names
+from minitensor.config.live import LiveSettings, changed, tunable_names
 from minitensor.config.settings import Settings, check_names, setting
 from minitensor.datasets.demonstrations import read_steps
 from minitensor.envs.steps import StepWriter
@@ -34,7 +37,7 @@ from minitensor.rl.actor import Actor
 from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.networks import Network, checked_network
 from minitensor.rl.shard import current_shard
-from minitensor.rl.weights import tensors_of
+from minitensor.rl.weights import copied_to, tensors_of
 from minitensor.spaces.actions import actions_of
 from minitensor.spaces.normalizer import NetworkInput
 from minitensor.spaces.observations import Observations
@@ -108,7 +111,7 @@ class Agent(ABC):
     ) -> None:
         name = type(self).__name__
         check_names(settings, self.settings_type)
-        self.backend = selection.current()
+        self.own_backend = selection.current()
         self.shard = current_shard()
         self._settings = LiveSettings(self.settings_type(**settings))
         self._stream = new_stream(seed)
@@ -126,12 +129,14 @@ class Agent(ABC):
                 f"{action_space!r}. PPO takes it"
             )
         self.schema = Schema(observations, self.actions, self.extras, self.info_keys)
-        self.writer = StepWriter(self.schema)
+        self.step_writer = StepWriter(self.schema)
         clip = self.settings.input_clip if self.settings.normalize_inputs else float(np.finfo(np.float32).max)
-        self.normalizer = NetworkInput(observations, clip, self.settings.min_std, self.settings.relative_goal)
-        self.input_size = self.normalizer.width
+        self.input_normalizer = NetworkInput(
+            observations, clip, self.settings.min_std, self.settings.relative_goal
+        )
+        self.input_size = self.input_normalizer.width
         """The width of a normalised observation."""
-        self.action_size = self.actions.width
+        self.action_size = self.schema.actions.width
         """The width of an action. Box actions lie in [−1, 1], and others are indices from 0."""
 
         self.steps = 0
@@ -202,7 +207,7 @@ class Agent(ABC):
         self._rates.append((optimizer, lr))
         return optimizer
 
-    def step(self, *optimizers: Optimizer, max_norm: float | None = None) -> None:
+    def apply_gradients(self, *optimizers: Optimizer, max_norm: float | None = None) -> None:
         """Step along the gradients, each optimiser's shortened to `max_norm`.
 
         Under MPI the gradients are first averaged over the ranks, all in one message.
@@ -213,14 +218,14 @@ class Agent(ABC):
                 clip_grad_norm(optimizer.parameters(), max_norm)
             optimizer.step()
 
-    def mean(self, values: Tensor) -> Tensor:
+    def batch_mean(self, values: Tensor) -> Tensor:
         """The mean of a batch's values. Under MPI, it is over every rank's batch."""
         return self.shard.mean(values.mean())
 
     @contextmanager
     def own_context(self) -> Iterator[None]:
         """In the block, tensors are made on the agent's backend, and random ones from its own stream."""
-        with selection.using(self.backend), drawing_from(self._stream):
+        with selection.using(self.own_backend), drawing_from(self._stream):
             yield
 
     # Settings
@@ -232,13 +237,10 @@ class Agent(ABC):
 
     @settings.setter
     def settings(self, settings: Any) -> None:
-        earlier = self.settings
+        retuned = changed(self.settings, settings)
         self._settings.update(settings)
         self._actor.settings = settings
-        share = 1 if math.isnan(self._lr_share) else self._lr_share
-        for optimizer, lr in self._rates:
-            if isinstance(lr, str) and getattr(settings, lr) != getattr(earlier, lr):
-                optimizer.lr = getattr(settings, lr) * share
+        self._set_learning_rates(retuned)
 
     def retune(self, **changes: float) -> None:
         """Change tunable settings, such as `gamma` or a learning rate, from the next update on."""
@@ -249,6 +251,13 @@ class Agent(ABC):
                 f"{name} is fixed once the agent is built. These can change: {', '.join(tunable)}"
             )
         self.settings = dataclasses.replace(self.settings, **changes)
+        self._set_learning_rates(changes)  # a loaded state may hold other rates than the settings do
+
+    def _set_learning_rates(self, names: Collection[str]) -> None:
+        share = 1 if math.isnan(self._lr_share) else self._lr_share
+        for optimizer, lr in self._rates:
+            if lr in names:
+                optimizer.lr = self._rate(lr) * share
 
     def _rate(self, lr: str | float) -> float:
         rate: float = getattr(self.settings, lr) if isinstance(lr, str) else lr
@@ -270,19 +279,29 @@ class Agent(ABC):
     def act(self, observation: Any, explore: bool = True) -> Any:
         """An action for the environment's own observation, or a batch of actions for a batch of them."""
         encoded = self.schema.observations.encode(observation)
-        self.behavior.epsilon = self.epsilon()
+        self.behavior.epsilon = self.random_action_chance()
         self.last_choice = self.behavior(encoded.reshape(-1, encoded.shape[-1]), bool(explore))
         actions = self.last_choice[:, : self.action_size]
-        return self.actions.decode(actions.reshape(*encoded.shape[:-1], self.action_size))
+        return self.schema.actions.decode(actions.reshape(*encoded.shape[:-1], self.action_size))
 
-    def epsilon(self) -> float | None:
+    def random_action_chance(self) -> float | None:
         """The chance of a uniformly random action now, or None if the agent never takes one."""
         return None
 
+    def acting_copy(self, backend: Backend) -> Agent:
+        """An agent that can only act, with an actor and settings of its own, for a worker process."""
+        twin = copy.copy(self)
+        actor = self.behavior.copy_to(backend)
+        settings = copied_to(backend, self._settings)
+        vars(twin).update(behavior=actor, _actor=actor, _settings=settings, _rates=[])
+        return twin
+
     def policy(self) -> Policy:
         """A copy of the deterministic policy as it is now, to call or to `save`."""
-        with selection.using(self.backend):
-            return Policy.traced(self.schema.observations, self.actions, lambda x: self._actor.act(x, False))
+        with selection.using(self.own_backend):
+            return Policy.traced(
+                self.schema.observations, self.schema.actions, lambda x: self._actor.act(x, False)
+            )
 
     def observe(
         self,
@@ -295,9 +314,9 @@ class Agent(ABC):
         info: Mapping[str, Any] | None = None,
     ) -> None:
         """Store one step. The last step of an episode must be terminated or truncated."""
-        step = self.writer(observation, action, reward, next_observation, terminated, truncated, info)
+        step = self.step_writer(observation, action, reward, next_observation, terminated, truncated, info)
         self.recall_choice(step.together(self.schema.actor_fields))
-        self.store(step)
+        self.store_steps(step)
         self.steps += 1
 
     def recall_choice(self, rows: Array) -> None:
@@ -307,17 +326,17 @@ class Agent(ABC):
         size = self.action_size
         first = 0 if self.stores_raw_actions else size
         for row, choice in zip(rows, self.last_choice, strict=True):
-            taken = self.actions.encode(self.actions.decode(choice[:size]))
+            taken = self.schema.actions.encode(self.schema.actions.decode(choice[:size]))
             if np.array_equal(row[:size], taken.astype(np.float32)):
                 row[first:] = choice[first:]
 
     def learn_from(self, dataset: state.PathLike) -> None:
         """Use a Minari dataset's episodes, by its folder or id, in every update from now on."""
-        steps = read_steps(dataset, Schema(self.schema.observations, self.actions))
+        steps = read_steps(dataset, Schema(self.schema.observations, self.schema.actions))
         with self.own_context():
             self._keep_demonstrations(steps)
             if self.settings.normalize_inputs and not self.updates:
-                self.normalizer.update(Tensor(steps["observation"]))
+                self.input_normalizer.update(Tensor(steps["observation"]))
         checksum = zlib.crc32(steps.tables["float32"].tobytes())
         self.dataset_digest = f"{len(steps):,} steps, checksum {checksum:08x}"
 
@@ -326,8 +345,8 @@ class Agent(ABC):
 
     # What a family of agents defines, for runners
 
-    update_every: int = 1  # steps between calls of `catch_up`
-    warm_up_steps: int = 0  # before the first
+    steps_between_updates: int = 1  # steps between calls of `catch_up`
+    steps_before_updates: int = 0  # before the first
     first_update_settings: str = "steps"  # the settings that decide those two, for a message
     collects_ahead: bool = False  # whether the next steps may be collected while it learns
     needs_infos: bool = False  # whether `store` reads the steps' whole infos
@@ -336,7 +355,7 @@ class Agent(ABC):
         """Allocate whatever holds the steps."""
 
     @abstractmethod
-    def store(self, steps: Steps) -> None:
+    def store_steps(self, steps: Steps) -> None:
         """Keep encoded steps to learn from."""
 
     @abstractmethod
@@ -344,11 +363,29 @@ class Agent(ABC):
         """Learn from the stored steps, and return the losses."""
 
     @abstractmethod
-    def catch_up(self, previous_step: int, step: int) -> dict[str, float]:
-        """Do the updates that have come due between two steps of a run. Returns the last losses, if any."""
+    def catch_up(self, step: int, updates: int) -> dict[str, float]:
+        """Do the updates that a run owes at that step, having made `updates`. Returns any losses."""
 
-    def describe(self) -> str:
+    def method_name(self) -> str:
         return type(self).__name__
+
+    def _hook(self, name: str, parameter: str) -> Any:
+        """The method that the algorithm defines under that name, which is known by its one parameter.
+
+        A subclass may use the same name for something else, as in learn(total_timesteps).
+        """
+        methods = [vars(base)[name] for base in type(self).__mro__ if name in vars(base)]
+        for method in methods:
+            is_hook = callable(method) and list(inspect.signature(method).parameters)[1:] == [parameter]
+            if is_hook and not getattr(method, "__isabstractmethod__", False):
+                if method is not methods[0]:
+                    warnings.warn(
+                        f"training does not call {type(self).__name__}.{name}, since its one parameter is "
+                        f"not named {parameter}",
+                        stacklevel=2,
+                    )
+                return method.__get__(self)
+        return getattr(self, name)
 
     # Metrics
 
@@ -373,7 +410,7 @@ class Agent(ABC):
 
     # Saving
 
-    def tensors(self) -> dict[str, Tensor]:
+    def named_tensors(self) -> dict[str, Tensor]:
         """The tensors of `state_dict`."""
         streams = {"random": self._stream, "acting_random": self.behavior.stream}
         parts = {
@@ -381,27 +418,27 @@ class Agent(ABC):
             for name, part in vars(self).items()
             if name in self._built_attributes or isinstance(part, Layer | Optimizer | Parameter)
         }
-        return streams | tensors_of(parts) | state.prefixed("input", self.normalizer.tensors())
+        return streams | tensors_of(parts) | state.prefixed("input", self.input_normalizer.tensors())
 
     def state_dict(self) -> state.StateDict:
         """The networks, optimisers, normalisers, counters and random streams; not the stored steps."""
         counters = {name: np.array(getattr(self, name)) for name in self.counter_names}
-        return state.snapshot(self.tensors()) | counters
+        return state.snapshot(self.named_tensors()) | counters
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the state that `state_dict` gave. If any entry does not fit, nothing changes."""
         with self.own_context():
             counters = {name: zeros((), "int64") for name in self.counter_names}
-        state.restore(self.tensors() | counters, state_dict)
+        state.restore(self.named_tensors() | counters, state_dict)
         for name, counter in counters.items():
             setattr(self, name, counter.item())
         self._lr_share = math.nan
 
-    def checkpoint(self) -> state.StateDict:
+    def checkpoint_arrays(self) -> state.StateDict:
         """The state dict under "agent", and all else that decides the next update."""
         return state.prefixed("agent", self.state_dict())
 
-    def restore(self, arrays: state.StateDict) -> None:
+    def restore_arrays(self, arrays: state.StateDict) -> None:
         """Go on from a `checkpoint`."""
         self.load_state_dict(state.under("agent", arrays))
 
@@ -411,4 +448,4 @@ class Agent(ABC):
 
     def inherit(self, steps: Steps) -> None:
         """Store such steps. The normalisers have seen them already."""
-        self.store(steps)
+        self.store_steps(steps)

@@ -55,7 +55,7 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
         agent = _make_agent(plan, layout, runner_class.shard_of(layout), factory, single, networks)
         _show_demonstrations(agent, given.demos, plan.env_name)
 
-        saved = given.saved(agent.backend.name, plan, agent.settings)
+        saved = given.saved(agent.own_backend.name, plan, agent.settings)
         settings = {name: value for name, value in saved.items() if name != "env"}
         settings |= {f"env.{key}": value for key, value in given.arguments.items()}
         settings |= {"algo": plan.algo, "environment": plan.env_name}
@@ -106,6 +106,6 @@ def _show_demonstrations(agent: Agent, dataset: str, env_name: str) -> None:
             )
     elif not agent.needs_steps:
         raise ValueError(
-            f"{agent.describe().lower()} clones a dataset: name one with --demos. "
+            f"{agent.method_name().lower()} clones a dataset: name one with --demos. "
             "`minitensor record` makes them"
         )

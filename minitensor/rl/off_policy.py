@@ -108,8 +108,8 @@ class OffPolicyAgent(Agent):
         self._cpu_actor = CpuActor(self._actor, self._metrics) if self.settings.act_on_cpu else None
         if self._cpu_actor:
             self.behavior = self._cpu_actor.actor
-        self.warm_up_steps = self.settings.random_steps
-        self.updates_per_step = 1.0
+        self.steps_before_updates = self.settings.random_steps
+        self.pace = PaceSettings()
         self.updated_at = 0  # the step
 
     @classmethod
@@ -125,8 +125,8 @@ class OffPolicyAgent(Agent):
         agent = super().for_run(task, values, replay, **networks)
         assert isinstance(agent, OffPolicyAgent)
         pace = PaceSettings.among(values)
-        agent.update_every = pace.update_every
-        agent.updates_per_step = pace.updates_per_step
+        agent.steps_between_updates = pace.update_every
+        agent.pace = pace
         agent.collects_ahead = pace.policy_lag
         return agent
 
@@ -139,7 +139,7 @@ class OffPolicyAgent(Agent):
             return [schema.observations.summary(), schema.actions.summary(), own_fields, backend]
 
         for ours, theirs in zip(
-            traits(self.schema, f"the backend {self.backend.name!r}"),
+            traits(self.schema, f"the backend {self.own_backend.name!r}"),
             traits(replay.schema, f"the backend {replay.backend.name!r}"),
             strict=True,
         ):
@@ -147,7 +147,7 @@ class OffPolicyAgent(Agent):
                 raise ValueError(f"the agent has {ours}, but its replay buffer has {theirs}")
         self.replay = replay
         self.schema = replay.schema
-        self.writer = replay.writer
+        self.step_writer = replay.writer
         self.needs_infos = replay.relabels
 
     def _make_storage(self) -> None:
@@ -166,12 +166,12 @@ class OffPolicyAgent(Agent):
 
         self._demonstrations: Replay | None = None
         self.own_rows = shape[1]  # of each batch; the rest come from the demonstrations
-        self._recorded_stage = Captured(self._stage, self.backend)
-        self._recorded_learn = Captured(self._learn_from_next_batch, self.backend)
-        self._recorded_move_targets = Captured(self.move_targets, self.backend)
+        self._recorded_stage = Captured(self._stage, self.own_backend)
+        self._recorded_learn = Captured(self._learn_from_next_batch, self.own_backend)
+        self._recorded_move_targets = Captured(self.move_targets, self.own_backend)
 
-    def describe(self) -> str:
-        return super().describe() + ("+HER" if self.replay.relabels else "")
+    def method_name(self) -> str:
+        return super().method_name() + ("+HER" if self.replay.relabels else "")
 
     # What an algorithm can use
 
@@ -202,12 +202,12 @@ class OffPolicyAgent(Agent):
         if size < 2:
             raise ValueError("with demonstrations, batch_size must be at least 2 for each rank")
         if self.extras or self.info_keys:
-            raise TypeError(f"demonstrations lack the extras and info_keys that {self.describe()} needs")
+            raise TypeError(f"demonstrations lack the extras and info_keys that {self.method_name()} needs")
         self.own_rows = min(max(round(size * (1 - fraction)), 1), size - 1)
         self._demonstrations = Replay(*self._spaces, capacity=len(demonstrations), n_step=self.replay.n_step)
         self._demonstrations.extend(demonstrations)
         self._batches_left = 0
-        self._recorded_learn = Captured(self._learn_from_next_batch, self.backend)
+        self._recorded_learn = Captured(self._learn_from_next_batch, self.own_backend)
 
     @property
     def has_demonstrations(self) -> bool:
@@ -215,7 +215,7 @@ class OffPolicyAgent(Agent):
 
     # Acting and storing
 
-    def epsilon(self) -> float:
+    def random_action_chance(self) -> float:
         """It falls only at updates, so that it is the same however the steps between them are collected."""
         settings = self.settings
         if self.steps < settings.random_steps:
@@ -223,21 +223,23 @@ class OffPolicyAgent(Agent):
         left = max(1 - self.updated_at / settings.exploration_steps, 0) if settings.exploration_steps else 0
         return float(settings.random_actions + left * (1 - settings.random_actions))
 
-    def store(self, steps: Steps) -> None:
+    def store_steps(self, steps: Steps) -> None:
         self.replay.extend(steps)
 
     # Updating
 
-    def catch_up(self, previous_step: int, step: int) -> dict[str, float]:
-        due = self._updates_by(step) - self._updates_by(previous_step)
+    def catch_up(self, step: int, updates: int) -> dict[str, float]:
+        due = self._updates_by(step) - updates
         return self.update(due) if due > 0 else {}
 
     def _updates_by(self, step: int) -> int:
         """How many updates a run has made by that step. The rounds before the first update earn none."""
-        if step < self.warm_up_steps:
+        if step < self.steps_before_updates:
             return 0
-        idle = max(self.warm_up_steps - 1, 0) // self.update_every * self.update_every
-        return int((step - idle) * self.updates_per_step + 1e-9)
+        idle = (
+            max(self.steps_before_updates - 1, 0) // self.steps_between_updates * self.steps_between_updates
+        )
+        return int((step - idle) * self.pace.updates_per_step + 1e-9)
 
     def update(self, count: int = 1) -> dict[str, float]:
         """Learn from `count` batches, and return the last one's losses.
@@ -283,7 +285,7 @@ class OffPolicyAgent(Agent):
         self._batch_slots = self._drawn_slots[self._next_batch]
         try:
             with self.own_context():
-                self._record_losses(self.learn(Batch(**fields, actor_is_due=actor_is_due)))
+                self._record_losses(self._hook("learn", "batch")(Batch(**fields, actor_is_due=actor_is_due)))
         finally:
             self._batch_slots = None
         self._next_batch += 1
@@ -294,7 +296,7 @@ class OffPolicyAgent(Agent):
         batches, size = self._drawn_slots.shape
         sample = self.replay.sample(batches * self.own_rows, self.settings.gamma)
         if self._counted < self.replay.added and self.settings.normalize_inputs:
-            self.normalizer.update(self.replay.observations_since(self._counted), self.shard.moments)
+            self.input_normalizer.update(self.replay.observations_since(self._counted), self.shard.moments)
         self._counted = self.replay.added
         self._stage_sample(sample, first_row=0)
         if self._demonstrations:
@@ -320,7 +322,7 @@ class OffPolicyAgent(Agent):
         for name, drawn in self._drawn.items():
             values = fields[name] if name in fields else steps[name]
             if name in ("observation", "next_observation"):
-                values = self.normalizer(values)
+                values = self.input_normalizer(values)
             drawn[:, rows] = values.reshape(drawn[:, rows].shape)
         self._drawn_slots[:, rows] = slots.reshape(len(self._drawn_slots), -1)
         self._next_batch[...] = 0
@@ -345,8 +347,8 @@ class OffPolicyAgent(Agent):
             tensors["demonstrations_random"] = self._demonstrations.stream
         return tensors
 
-    def checkpoint(self) -> state.StateDict:
-        arrays = super().checkpoint()
+    def checkpoint_arrays(self) -> state.StateDict:
+        arrays = super().checkpoint_arrays()
         arrays |= state.prefixed("work", state.snapshot(self._work_in_progress()))
         arrays["counts.batches_left"] = np.array(self._batches_left)
         arrays["counts.counted"] = np.array(self._counted)
@@ -354,8 +356,8 @@ class OffPolicyAgent(Agent):
             arrays |= state.prefixed("cpu_actor", state.snapshot(self._cpu_actor.tensors()))
         return arrays | state.prefixed("replay", self.replay.checkpoint())
 
-    def restore(self, arrays: state.StateDict) -> None:
-        super().restore(arrays)
+    def restore_arrays(self, arrays: state.StateDict) -> None:
+        super().restore_arrays(arrays)
         state.restore(self._work_in_progress(), state.under("work", arrays))
         self._batches_left = int(arrays["counts.batches_left"])
         self._counted = int(arrays["counts.counted"])
@@ -370,5 +372,5 @@ class OffPolicyAgent(Agent):
         return self.replay.steps_in(state.under("replay", arrays))
 
     def inherit(self, steps: Steps) -> None:
-        self.store(steps)
+        self.store_steps(steps)
         self._counted = self.replay.added

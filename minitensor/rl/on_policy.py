@@ -27,7 +27,7 @@ Learn = Callable[[Batch], Losses]
 @dataclass(frozen=True)
 @defaults(hidden=(64, 64), min_std=0.01)
 class OnPolicySettings(AgentSettings):
-    rollout: int = setting(2048, "steps for each update, over all the copies of the environment", 1)
+    rollout_steps: int = setting(2048, "steps for each update, over all the copies of the environment", 1)
 
 
 class OnPolicyAgent(Agent):
@@ -43,13 +43,15 @@ class OnPolicyAgent(Agent):
     stores_raw_actions = True  # a Gaussian's draw is clipped on its way out, but its density is the draw's
 
     def _make_storage(self) -> None:
-        self.update_every = self.settings.rollout
-        self.rollout = self.schema.allocate(self.shard.part("rollout", self.settings.rollout), make=empty)
-        self.filled = 0  # steps of the rollout
+        self.steps_between_updates = self.settings.rollout
+        self.rollout_steps = self.schema.allocate(
+            self.shard.part("rollout", self.settings.rollout), make=empty
+        )
+        self.rollout_filled = 0  # steps of the rollout
         self._prepared: dict[str, Tensor] = {}  # what `prepare` returned
         self._next_batch = zeros((), "int64")
-        self._recorded_prepare = Captured(self._prepare_and_keep, self.backend)
-        self._recorded_learn = Captured(self._learn_from_next_batch, self.backend)
+        self._recorded_prepare = Captured(self._prepare_and_keep, self.own_backend)
+        self._recorded_learn = Captured(self._learn_from_next_batch, self.own_backend)
 
     # What an algorithm defines
 
@@ -77,7 +79,7 @@ class OnPolicyAgent(Agent):
 
         Minibatches are all of one size, so a few steps may come twice in an epoch. None is left out.
         """
-        steps = len(self.rollout)
+        steps = len(self.rollout_steps)
         batches = math.ceil(self.settings.rollout / batch_size)
         size = math.ceil(steps / batches)
         random = np.random.default_rng([int(self._stream.numpy()[0]) % 2**64, self.updates])
@@ -96,26 +98,26 @@ class OnPolicyAgent(Agent):
 
     # Storing and updating
 
-    def store(self, steps: Steps) -> None:
-        filled = self.filled + len(steps)
-        if filled > len(self.rollout):
+    def store_steps(self, steps: Steps) -> None:
+        filled = self.rollout_filled + len(steps)
+        if filled > len(self.rollout_steps):
             raise RuntimeError(
-                f"the rollout of {len(self.rollout):,} steps is full: call update() after each step. It "
-                "learns only when a rollout is complete"
+                f"the rollout of {len(self.rollout_steps):,} steps is full: call update() after each step. "
+                "It learns only when a rollout is complete"
             )
-        self.rollout.assign(slice(self.filled, filled), steps)
-        self.filled = filled
+        self.rollout_steps.assign(slice(self.rollout_filled, filled), steps)
+        self.rollout_filled = filled
 
-    def catch_up(self, previous_step: int, step: int) -> dict[str, float]:
+    def catch_up(self, step: int, updates: int) -> dict[str, float]:
         return self.update()
 
     def update(self) -> dict[str, float]:
         """If a rollout is complete, learn from it and return the losses. Until then it does nothing."""
-        if self.filled < len(self.rollout):
+        if self.rollout_filled < len(self.rollout_steps):
             return {}
         self._decay_learning_rates(self.steps)
 
-        copies = self.rollout["copy"].numpy().astype(np.int64)
+        copies = self.rollout_steps["copy"].numpy().astype(np.int64)
         # Small integers sort fastest.
         by_copy = np.argsort(copies.astype(np.min_scalar_type(copies.max())), kind="stable")
         # Rounded up to a power of two, since each value needs a recording of its own.
@@ -126,26 +128,26 @@ class OnPolicyAgent(Agent):
         self._recorded_prepare(by_copy, longest)  # type: ignore[arg-type]
         self.learn_rollout()
 
-        self.filled = 0
+        self.rollout_filled = 0
         self.updates += 1
         return self._named_losses(self._metrics.tolist())
 
     def _prepare(self, by_copy: Tensor, longest: int) -> dict[str, Tensor]:
-        steps = self.rollout.select(by_copy)
+        steps = self.rollout_steps.select(by_copy)
         # The normaliser moves first, so that the update starts from the policy that it is to improve.
         if self.settings.normalize_inputs:
-            self.normalizer.update(steps["observation"], self.shard.moments)
+            self.input_normalizer.update(steps["observation"], self.shard.moments)
         names = ("action", "reward", "terminated", *self.extras, *self.info_keys)
         fields = {name: steps[name].reshape(len(steps), -1) for name in names}
-        fields["observation"] = self.normalizer(steps["observation"])
-        fields["next_observation"] = self.normalizer(steps["next_observation"])
+        fields["observation"] = self.input_normalizer(steps["observation"])
+        fields["next_observation"] = self.input_normalizer(steps["next_observation"])
 
         is_same_copy = steps["copy"][1:] == steps["copy"][:-1]
         is_cut = steps["begins"][1:] + steps["terminated"][:-1] + steps["truncated"][:-1]
         fields["goes_on"] = concat([is_same_copy & (is_cut == 0), zeros(1, "bool")])[:, None]
 
         with self.own_context():
-            prepared = self.prepare(Batch(**fields, longest=longest))
+            prepared = self._hook("prepare", "steps")(Batch(**fields, longest=longest))
         if not isinstance(prepared, Batch):
             raise TypeError(f"{type(self).__name__}.prepare() must return a Batch, got {prepared!r}")
         tensors = {name: value for name, value in vars(prepared).items() if isinstance(value, Tensor)}
@@ -156,8 +158,8 @@ class OnPolicyAgent(Agent):
 
     def _allocate_prepared(self, longest: int) -> None:
         """A recording that is never run shows which fields `prepare` returns."""
-        with recording.record(self.backend):
-            fields = self._prepare(zeros(len(self.rollout), "int64"), longest)
+        with recording.record(self.own_backend):
+            fields = self._prepare(zeros(len(self.rollout_steps), "int64"), longest)
         with self.own_context():
             self._prepared = {name: empty(field.shape, field.dtype) for name, field in fields.items()}
 
@@ -166,6 +168,8 @@ class OnPolicyAgent(Agent):
             self._prepared[name][...] = field
 
     def _learn_from_next_batch(self, learn: Learn, order: Tensor | None) -> None:
+        if learn == self.learn:
+            learn = self._hook("learn", "batch")
         fields = self._prepared
         if order is not None:
             rows = order[self._next_batch]
@@ -176,11 +180,11 @@ class OnPolicyAgent(Agent):
 
     # Saving
 
-    def checkpoint(self) -> state.StateDict:
-        unfinished = self.rollout.select(slice(self.filled))
-        return super().checkpoint() | state.prefixed("rollout", state.snapshot(unfinished.tables))
+    def checkpoint_arrays(self) -> state.StateDict:
+        unfinished = self.rollout_steps.select(slice(self.rollout_filled))
+        return super().checkpoint_arrays() | state.prefixed("rollout", state.snapshot(unfinished.tables))
 
-    def restore(self, arrays: state.StateDict) -> None:
-        super().restore(arrays)
-        self.filled = 0
-        self.store(self.schema.read(state.under("rollout", arrays)))
+    def restore_arrays(self, arrays: state.StateDict) -> None:
+        super().restore_arrays(arrays)
+        self.rollout_filled = 0
+        self.store_steps(self.schema.read(state.under("rollout", arrays)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import Array
+from minitensor.config.live import tunable_names
 from minitensor.rl.actor import Actor
 from minitensor.rl.agent import Agent
 from minitensor.spaces.schema import OUTCOME, UNKNOWN, Steps
@@ -36,7 +36,7 @@ class ActingAgent:
         else:
             actions = agent.act(layout.decode(observations))
         rows = np.full((len(observations), agent.action_size + sum(agent.extras.values())), np.nan, "float32")
-        rows[:, : agent.action_size] = [agent.actions.encode(action) for action in actions]
+        rows[:, : agent.action_size] = [agent.schema.actions.encode(action) for action in actions]
         agent.recall_choice(rows)
         return rows
 
@@ -44,9 +44,7 @@ class ActingAgent:
         return self._agent.behavior.weights()
 
     def copy_to(self, backend: Backend) -> ActingAgent:
-        twin = copy.copy(self._agent)
-        twin.behavior = self._agent.behavior.copy_to(backend)
-        return ActingAgent(twin)
+        return ActingAgent(self._agent.acting_copy(backend))
 
     def reseed(self, seed: int) -> None:
         self._agent.behavior.reseed(seed)
@@ -57,11 +55,14 @@ class ActingAgent:
 
     def get_state(self) -> dict[str, Any]:
         counters = {name: getattr(self._agent, name) for name in self._agent.counter_names}
-        return self._agent.behavior.get_state() | {"counters": counters}
+        settings = self._agent.settings
+        tunable = {name: getattr(settings, name) for name in tunable_names(settings)}
+        return self._agent.behavior.get_state() | {"counters": counters, "settings": tunable}
 
     def set_state(self, values: Mapping[str, Any]) -> None:
         self._agent.behavior.set_state(values)
         vars(self._agent).update(values["counters"])
+        self._agent.retune(**values["settings"])
 
 
 AnyActor = Actor | ActingAgent
@@ -79,7 +80,7 @@ def needs_infos(agent: Agent) -> bool:
 def hand_over(agent: Agent, steps: Steps) -> None:
     """Give collected steps to the agent."""
     if not _overrides(agent, "observe"):
-        agent.store(steps)
+        agent.store_steps(steps)
         agent.steps += len(steps)
         return
 
@@ -97,8 +98,8 @@ def hand_over(agent: Agent, steps: Steps) -> None:
         else:
             info = {key: steps[key][at] for key in schema.info_keys}
             info |= {} if success == UNKNOWN else {"is_success": bool(success)}
-        agent.writer.begins = bool(begins)
-        agent.writer.copy = int(copy_number)
+        agent.step_writer.begins = bool(begins)
+        agent.step_writer.copy = int(copy_number)
         agent.last_choice = steps.together(schema.actor_fields)[at : at + 1]
         agent.observe(
             observations[at], action, reward, next_observations[at], bool(terminated), bool(truncated), info

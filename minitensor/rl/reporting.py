@@ -34,10 +34,10 @@ def heading(assembly: Assembly, folder: Path | None) -> str:
         parts.append("1 worker" if runner.workers == 1 else f"{runner.workers} workers")
     if runner.settings.envs != plan.values.get("envs", 1) and runner.agent.needs_steps:  # it was raised
         parts.append(f"{runner.settings.envs} environments")
-    parts.append(f"backend {runner.agent.backend.name}")
+    parts.append(f"backend {runner.agent.own_backend.name}")
     if folder:
         parts.append(f"in {folder}")
-    text = f"{runner.agent.describe()} on {plan.env_name}: {', '.join(parts)}"
+    text = f"{runner.agent.method_name()} on {plan.env_name}: {', '.join(parts)}"
     if plan.reason:
         text += f"\n{plan.algo} was chosen for {plan.reason}; --algo names another"
     return text

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from minitensor import state
+from minitensor.config.live import changed
 from minitensor.policy.policy import Policy
 from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.rl.assembly import Assembly
@@ -46,23 +47,29 @@ class Saver:
         return policy
 
     def arrays(self) -> state.StateDict:
-        """What a checkpoint holds. Only rank 0 gets them, and some are the replay buffer's own memory."""
+        """What a checkpoint holds, on rank 0. Some of the arrays are the replay buffer's own memory."""
         arrays = self._runner.checkpoint()
         if not arrays:
             return {}
-        first = vars(self._first_settings)
-        retuned = {name: v for name, v in vars(self._runner.agent.settings).items() if v != first[name]}
+        retuned = changed(self._first_settings, self._runner.agent.settings)
         return arrays | self._reporter.checkpoint() | {"loop.retuned": to_bytes(retuned)}
 
+    def copy_of_arrays(self) -> state.StateDict:
+        return {name: np.array(array) for name, array in self.arrays().items()}
+
     def load(self, arrays: state.StateDict) -> None:
-        """Go on from such arrays, and drop the rows that were logged after them."""
+        """Go on from such arrays, and drop the later rows. If they do not fit, nothing changes."""
         self._check_not_past_the_end(arrays, "the state")
+        # With several ranks, an error ends the whole job.
+        own = self.copy_of_arrays() if self._runner.ranks.size == 1 else None
         try:
             self._restore(arrays)
-        except KeyError as error:
-            raise ValueError(
-                f"this is not the state of a Trainer with this agent: it lacks {error}"
-            ) from None
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            if own is not None:
+                with contextlib.suppress(ValueError):  # it was refused before the runner changed
+                    self._restore(own)
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"this is not the state of a Trainer like this one: {cause}") from None
         self.rows = [row for row in self.rows if (row["step"] or 0) <= self._runner.step]
         self.saved_at = None
         self._start_log()

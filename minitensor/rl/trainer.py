@@ -63,7 +63,9 @@ class Trainer:
         self._callback = callback
         self._shows_progress = progress
         self._unsent: list[Any] = []  # rank 0's changes, which the other ranks have yet to get
-        self._is_finished = False
+        self._is_finished = False  # with the other ranks
+        self._is_closed = False
+        self._has_failed = False  # in `run_until`, which has then saved all that it could
 
         with contextlib.ExitStack() as stack:
             self._launched = stack.enter_context(launcher.joined(mpi))
@@ -149,6 +151,7 @@ class Trainer:
     def evaluate(self, episodes: int | None = None) -> dict[str, float | None]:
         """The deterministic policy's mean `return` and `success`, on `eval_episodes` unseen episodes."""
         episodes = whole_number("episodes", episodes or self._runner.settings.eval_episodes or 10)
+        self._check_is_open()
         with self._on_backend():
             self._send_changes()
             self._runner.pause(must=True, eval_every=0)
@@ -172,6 +175,7 @@ class Trainer:
     def _change(self, settings: dict[str, float], envs: list[Any]) -> None:
         if self._launched.rank:
             return
+        self._check_is_open()
         self._apply(settings, envs)
         self._saver.saved_at = None
         if self._ranks.size > 1:
@@ -197,10 +201,9 @@ class Trainer:
         stop = self.steps if step is None else whole_number("step", step, least=0)
         if stop > self.steps:
             raise ValueError(f"this run ends at steps={self.steps:,}, before {stop:,}: give it more steps")
-        if self._is_finished:
-            if self._launched.rank:
-                return True
-            raise RuntimeError("this Trainer is closed")
+        self._check_is_open()
+        if self._is_finished:  # this rank was an asynchronous worker, for as long as rank 0 trained
+            return self.step >= stop
         notice = "" if self._ranks.rank else _STOPPING
         with (
             self._on_backend(),
@@ -208,7 +211,10 @@ class Trainer:
             self._display() as show,
             deferred_signals(notice) as signals,
         ):
-            return self._run(stop, signals, show)
+            self._has_failed = True  # unless it returns
+            has_arrived = self._run(stop, signals, show)
+            self._has_failed = False
+        return has_arrived
 
     def _display(self) -> contextlib.AbstractContextManager[Callable[[Metrics], None] | None]:
         if self._shows_progress and not self._ranks.rank:
@@ -280,16 +286,22 @@ class Trainer:
     # Saving
 
     def state_dict(self) -> state.StateDict:
-        """All that a checkpoint holds, the replay buffer included. Under mpiexec only rank 0 gets it."""
+        """All that a checkpoint holds, the replay buffer included. Under mpiexec, use rank 0's."""
         with self._on_backend():
-            return {name: np.array(array) for name, array in self._saver.arrays().items()}
+            return self._saver.copy_of_arrays()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a state of this run, or of another with the same agent, spaces and sizes."""
+        self._check_is_open()
         with self._on_backend():
+            self._send_changes()
             self._saver.load(dict(state_dict))
 
     # Closing
+
+    def _check_is_open(self) -> None:
+        if self._is_closed:
+            raise RuntimeError("this Trainer is closed")
 
     def _finish(self) -> None:
         self._is_finished = True
@@ -305,11 +317,20 @@ class Trainer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
         if error is not None or self._is_finished:
-            self._is_finished = True
+            # Other ranks would not join in a checkpoint.
+            if not (self._is_finished or self._has_failed or self._ranks.size > 1):
+                with contextlib.suppress(Exception), self._on_backend():
+                    self._save_if_changed()
             self._stack.__exit__(kind, error, trace)
             return
         with self._stack, self._on_backend():
-            if self._ranks.largest(self._runner.is_between_steps and not self._saver.is_up_to_date()):
-                self._saver.save()
+            self._save_if_changed()
             self._finish()
+
+    def _save_if_changed(self) -> None:
+        if self._ranks.largest(self._runner.is_between_steps and not self._saver.is_up_to_date()):
+            self._saver.save()

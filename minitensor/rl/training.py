@@ -58,9 +58,10 @@ def train(
 
     agent = trainer.agent
     if trainer.metrics and not agent.updates and trainer.step == trainer.steps:
+        first_update = max(agent.steps_before_updates, agent.steps_between_updates)
         warnings.warn(
             f"nothing was learnt: the run ended at step {trainer.step:,}, and updates begin at "
-            f"{max(agent.warm_up_steps, agent.update_every):,} ({agent.first_update_settings})",
+            f"{first_update:,} ({agent.first_update_settings})",
             stacklevel=2,
         )
     assert trainer.folder is not None

@@ -14,14 +14,13 @@ from minitensor.capture import Captured
 from minitensor.functions import zeros
 from minitensor.nn.layer import Layer
 from minitensor.optim.optimizer import Optimizer
-from minitensor.spaces.normalizer import Normalizer
 from minitensor.tensor import COPY_TO_BACKEND, Tensor
 
 Copied = TypeVar("Copied")
 
 
 def tensors_of(attributes: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The tensors of the networks, optimisers and normalisers among an object's public attributes.
+    """The tensors of the networks and optimisers among an object's public attributes.
 
     Plain tensors count too, and lists and dicts are searched. A part with two names comes once.
     """
@@ -35,8 +34,6 @@ def tensors_of(attributes: Mapping[str, Any]) -> dict[str, Tensor]:
             return {name: part}
         if isinstance(part, Layer | Optimizer):
             return state.prefixed(name, part.named_tensors())
-        if isinstance(part, Normalizer):
-            return state.prefixed(name, part.tensors())
         found: dict[str, Tensor] = {}
         if isinstance(part, dict | list | tuple):
             for key, member in part.items() if isinstance(part, dict) else enumerate(part):

@@ -94,7 +94,7 @@ def run_state(arrays: state.StateDict, version: int, schema: Schema) -> state.St
         old = next((old for old in _NAMES_OF_FORMAT_1 if name.startswith(old)), "")
         migrated[rank + _NAMES_OF_FORMAT_1.get(old, "") + name.removeprefix(old)] = array
         if name == "loop.step":
-            migrated[f"{rank}loop.learnt_at"] = arrays.get("agent.updated_at", array)
+            migrated[f"{rank}loop.updates"] = arrays["agent.updates"]
     return migrated | {"loop.retuned": to_bytes({})}
 
 

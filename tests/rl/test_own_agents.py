@@ -180,14 +180,15 @@ def test_a_mistake_in_learn_is_named(learn, message):
         rl.train(Costly, type("Faulty", (OnPolicy,), {"learn": learn}), **ON_POLICY)
 
 
-def test_state_that_a_recording_would_freeze_is_refused():
-    class Forgetful(OnPolicy):
+@pytest.mark.parametrize(("base", "settings"), [(OnPolicy, ON_POLICY), (OffPolicy, GREEDY)])
+def test_state_that_a_recording_would_freeze_is_refused(base, settings):
+    class Forgetful(base):
         def learn(self, batch):
             self.calls = self.calls + 1
             return {"calls": self.calls}
 
     with pytest.raises(RuntimeError, match="calls"):
-        rl.train(Costly, Forgetful, **ON_POLICY)
+        rl.train(Costly, Forgetful, **settings)
 
 
 # Goals that float32 would round

@@ -91,7 +91,10 @@ def test_a_clone_goes_on_as_its_source_does(settings):
 
 
 def test_a_state_that_is_not_a_trainers_is_named():
-    with rl.Trainer(Point, **BRIEF) as trainer, pytest.raises(ValueError, match="not the state of a Trainer"):
+    with (
+        rl.Trainer(Point, **BRIEF) as trainer,
+        pytest.raises(ValueError, match="not the state of a Trainer like this one"),
+    ):
         trainer.load_state_dict(trainer.agent.state_dict())
 
 
@@ -218,6 +221,58 @@ def test_retuning_reaches_asynchronous_learners(algo):
         trainer.retune(actor_lr=0.01)
         trainer.run_until(4000)
         assert not np.array_equal(weights(trainer)["actor.0.0.weight"], before["actor.0.0.weight"])
+
+
+def test_a_retuned_asynchronous_run_resumes_retuned():
+    settings = ON_POLICY | {"steps": 5000, "workers": 2, "out": "run"}
+    with rl.Trainer(Target, "a3c", **settings) as trainer:
+        trainer.retune(actor_lr=0.0)
+        trainer.run_until(64)
+    with rl.Trainer(Target, "a3c", **settings) as resumed:
+        resumed.run_until(500)
+    np.testing.assert_equal(weights(resumed), weights(trainer))
+
+
+def test_retuning_reaches_an_overridden_act_in_a_worker():
+    class Acting(rl.DDPG):
+        def act(self, observation, explore=True):
+            return np.full_like(super().act(observation, explore), self.settings.noise)
+
+    with rl.Trainer(Target, Acting, workers=1, **BRIEF | {"buffer_size": 10}) as trainer:
+        trainer.retune(noise=0.75)
+        trainer.run_until(20)
+        assert (trainer.agent.replay.sample(8).action == 0.75).all()
+
+
+def test_retuning_sets_a_rate_that_a_loaded_state_replaced():
+    with (
+        rl.Trainer(Target, actor_lr=0.5, **BRIEF) as source,
+        rl.Trainer(Target, actor_lr=0.25, **BRIEF) as clone,
+    ):
+        clone.load_state_dict(source.state_dict())
+        clone.retune(actor_lr=0.25)
+        assert clone.agent.actor_optimizer.lr == 0.25
+
+
+@pytest.mark.parametrize("other", [{"hidden": [4]}, {"envs": 2, "workers": 0}])
+def test_a_refused_state_changes_nothing(other):
+    with rl.Trainer(Point, **BRIEF) as trainer, rl.Trainer(Point, **BRIEF | other) as source:
+        trainer.retune(actor_lr=0.25)
+        trainer.run_until(50)
+        before = trainer.state_dict()
+        with pytest.raises(ValueError, match="not the state of a Trainer like this one"):
+            trainer.load_state_dict(source.state_dict())
+        np.testing.assert_equal(trainer.state_dict(), before)
+
+
+def test_an_error_in_the_users_own_code_loses_nothing():
+    with pytest.raises(KeyboardInterrupt), rl.Trainer(Point, out="run", **BRIEF) as trainer:
+        trainer.run_until(57)
+        raise KeyboardInterrupt
+    with pytest.raises(RuntimeError, match="closed"):
+        trainer.load_state_dict({})
+    with rl.Trainer(Point, out="run", **BRIEF) as resumed:
+        assert resumed.step == 57
 
 
 # Any agent under any runner that suits it

@@ -44,7 +44,9 @@ class GA3C(A3C):
 
     def objective(self, log_prob: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """A log(π + ε), since the policy may have given up an action while its step was in the queue."""
-        if self.actions.space != "Discrete":  # a density, or a product of many chances, is often below ε
+        if (
+            self.schema.actions.space != "Discrete"
+        ):  # a density, or a product of many chances, is often below ε
             return super().objective(log_prob, batch)
         probability = exp(log_prob)
         padded = probability + self.settings.log_epsilon

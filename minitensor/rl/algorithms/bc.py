@@ -44,7 +44,7 @@ class BC(Agent):
     needs_steps = False
 
     def build(self, actor: Network | None = None) -> None:
-        self.actor = self.network("actor", actor, self.input_size, self.actions.outputs)
+        self.actor = self.network("actor", actor, self.input_size, self.schema.actions.outputs)
         self.actor_optimizer = self.adam(self.actor.parameters(), "actor_lr")
         self._batch_size = self.shard.part("batch_size", self.settings.batch_size)
         self._recorded_learn: Captured[Any, None] | None = None
@@ -54,14 +54,14 @@ class BC(Agent):
 
     def learn(self, batch: Batch) -> Losses:
         loss = self.actor_gradient(batch)
-        self.step(self.actor_optimizer)
+        self.apply_gradients(self.actor_optimizer)
         return {"actor_loss": loss}
 
     def actor_gradient(self, batch: Batch) -> Tensor:
         """Backpropagate the mean of −log π(a | s), or for Box actions of (μ(s) − a)². Returns that loss."""
         output = self.actor(batch.observation)
-        if isinstance(self.actions, ChoiceActions):
-            policy = Categorical(self.actions.scores(output))
+        if isinstance(self.schema.actions, ChoiceActions):
+            policy = Categorical(self.schema.actions.scores(output))
             d_log_prob = full((len(output), 1), -1 / len(output), output.dtype)
             self.actor.compute_gradient(policy.gradient(batch.action, d_log_prob))
             return -policy.log_prob(batch.action).mean()
@@ -72,20 +72,20 @@ class BC(Agent):
 
     def _keep_demonstrations(self, steps: Steps) -> None:
         self._demonstrations = Steps(steps.schema, {name: Tensor(t) for name, t in steps.tables.items()})
-        self._recorded_learn = Captured(self._learn_from_random_batch, self.backend)
+        self._recorded_learn = Captured(self._learn_from_random_batch, self.own_backend)
 
     def _learn_from_random_batch(self) -> None:
         with self.own_context():
             steps = self._demonstrations.select(randint(len(self._demonstrations), size=self._batch_size))
-            batch = Batch(observation=self.normalizer(steps["observation"]), action=steps["action"])
-            self._record_losses(self.learn(batch))
+            batch = Batch(observation=self.input_normalizer(steps["observation"]), action=steps["action"])
+            self._record_losses(self._hook("learn", "batch")(batch))
 
-    def store(self, steps: Steps) -> None:
+    def store_steps(self, steps: Steps) -> None:
         """It does not learn from what it does."""
 
-    def catch_up(self, previous_step: int, step: int) -> dict[str, float]:
+    def catch_up(self, step: int, updates: int) -> dict[str, float]:
         """No environment takes a step, so a run's steps count updates."""
-        return self.update(step - previous_step)
+        return self.update(step - updates)
 
     def update(self, count: int = 1) -> dict[str, float]:
         """Learn from `count` batches, and return the last one's loss."""

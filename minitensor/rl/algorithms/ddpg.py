@@ -95,10 +95,10 @@ class DDPG(OffPolicyAgent):
         critic_loss, errors = self.critic_gradient(batch, self.critic_target(batch))
         self.prioritize(errors)
         if not batch.actor_is_due:
-            self.step(self.critic_optimizer)
+            self.apply_gradients(self.critic_optimizer)
             return {"critic_loss": critic_loss}
         actor_loss = self.actor_gradient(batch)
-        self.step(self.critic_optimizer, self.actor_optimizer)
+        self.apply_gradients(self.critic_optimizer, self.actor_optimizer)
         return {"critic_loss": critic_loss, "actor_loss": actor_loss}
 
     # The critic regresses on y = r + γ Q'(s', μ'(s')).

@@ -79,7 +79,9 @@ class DQN(OffPolicyAgent):
         elif self.settings.dueling or self.settings.noisy:
             raise ValueError("dueling and noisy shape the default critic: with your own, set both to false")
         self._quantiles = self.settings.quantiles if self.settings.distributional else 1
-        self.critic = self.network("critic", critic, self.input_size, self._quantiles * self.actions.outputs)
+        self.critic = self.network(
+            "critic", critic, self.input_size, self._quantiles * self.schema.actions.outputs
+        )
         self.target_critic = self.make_target(self.critic)
         self.critic_optimizer = self.adam(self.critic.parameters(), "lr")
 
@@ -89,7 +91,7 @@ class DQN(OffPolicyAgent):
     def learn(self, batch: Batch) -> Losses:
         loss, errors = self.critic_gradient(batch, self.critic_target(batch))
         self.prioritize(errors)
-        self.step(self.critic_optimizer, max_norm=self.settings.max_grad_norm)
+        self.apply_gradients(self.critic_optimizer, max_norm=self.settings.max_grad_norm)
         return {"critic_loss": loss}
 
     def critic_target(self, batch: Batch) -> Tensor:
@@ -98,7 +100,7 @@ class DQN(OffPolicyAgent):
         ranking = next_values
         if self.settings.double:
             ranking = for_ranking(self.critic).predict(batch.next_observation)
-        next_action = self._one_hot(best_action(ranking, self.actions))
+        next_action = self._one_hot(best_action(ranking, self.schema.actions))
         next_value = (self._by_action(next_values) * next_action).sum(axis=2)
         target: Tensor = batch.reward + batch.discount * next_value
         return target
@@ -119,7 +121,7 @@ class DQN(OffPolicyAgent):
         return output.reshape(len(output), self._quantiles, -1)  # (batch, quantiles, actions)
 
     def _one_hot(self, action: Tensor) -> Tensor:
-        is_taken = action == arange(self.actions.outputs, dtype=action.dtype)
+        is_taken = action == arange(self.schema.actions.outputs, dtype=action.dtype)
         return is_taken.astype(action.dtype)[:, None, :]  # (batch, 1, actions)
 
     # The default network

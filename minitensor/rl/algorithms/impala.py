@@ -44,7 +44,7 @@ class IMPALA(A2C):
     runner = "queue"
     extras: ClassVar[Mapping[str, int]] = {"log_prob": 1}  # log μ(a | s), of the policy that acted
 
-    def advantages(self, steps: Batch, errors: Tensor, log_prob: Tensor) -> tuple[Tensor, Tensor]:
+    def estimate_advantages(self, steps: Batch, errors: Tensor, log_prob: Tensor) -> tuple[Tensor, Tensor]:
         settings = self.settings
         ratio = ones_like(errors)
         if self.is_lagged or settings.slices > 1:
@@ -66,51 +66,53 @@ class IMPALA(A2C):
     def _make_storage(self) -> None:
         super()._make_storage()
         kept = self.settings.slices if self.settings.slices > 1 else 0
-        self._history = self.schema.allocate(kept, len(self.rollout), make=zeros)  # a ring of rollouts
+        self._history = self.schema.allocate(kept, len(self.rollout_steps), make=zeros)  # a ring of rollouts
         self._rollouts = 0  # that have gone into the history
-        self._recorded_swap = Captured(self._swap, self.backend)
+        self._recorded_swap = Captured(self._swap, self.own_backend)
 
     def update(self) -> dict[str, float]:
-        if self.settings.slices > 1 and self.filled == len(self.rollout):
+        if self.settings.slices > 1 and self.rollout_filled == len(self.rollout_steps):
             self._take_next_slice()
         return super().update()
 
     def _take_next_slice(self) -> None:
         slices = self.settings.slices
-        steps = len(self.rollout)
-        copies = self.rollout["copy"].numpy()
+        steps = len(self.rollout_steps)
+        copies = self.rollout_steps["copy"].numpy()
         count = int(copies.max()) + 1
         if count % slices or (copies != np.arange(steps) % count).any():
             raise ValueError(
                 f"slices={slices} needs a multiple of {slices} copies that all step at "
                 f"every turn, and there are {count}: set envs"
             )
-        if np.isnan(self.rollout["log_prob"].numpy()).any():
+        if np.isnan(self.rollout_steps["log_prob"].numpy()).any():
             self._fill_in_log_probs()
         newest = self._rollouts % slices
         oldest_first = np.roll(np.arange(slices * steps), -(newest + 1) * steps)
         self._recorded_swap(np.array([newest]), oldest_first[newest::slices])  # type: ignore[arg-type]
         self._rollouts += 1
         if self._rollouts < slices:  # the history is not full yet
-            self.filled = 0
+            self.rollout_filled = 0
 
     def _fill_in_log_probs(self) -> None:
         """For actions that came with none. The weights have not changed since they were taken."""
         with self.own_context():
-            output = self.actor.predict(self.normalizer(self.rollout["observation"]))
-            self.rollout["log_prob"] = distribution(self.actions, output).log_prob(self.rollout["action"])
+            output = self.actor.predict(self.input_normalizer(self.rollout_steps["observation"]))
+            self.rollout_steps["log_prob"] = distribution(self.schema.actions, output).log_prob(
+                self.rollout_steps["action"]
+            )
 
     def _swap(self, newest: Tensor, chosen: Tensor) -> None:
         """Put the rollout in the history, and make the `chosen` steps of the history the rollout."""
-        self._history.assign(newest, self.rollout.reshape(1, -1))
-        self.rollout.assign(..., self._history.reshape(-1).select(chosen))
+        self._history.assign(newest, self.rollout_steps.reshape(1, -1))
+        self.rollout_steps.assign(..., self._history.reshape(-1).select(chosen))
 
-    def checkpoint(self) -> state.StateDict:
+    def checkpoint_arrays(self) -> state.StateDict:
         history = state.prefixed("history", state.snapshot(self._history.tables))
-        return super().checkpoint() | history | {"rollouts": np.array(self._rollouts)}
+        return super().checkpoint_arrays() | history | {"rollouts": np.array(self._rollouts)}
 
-    def restore(self, arrays: state.StateDict) -> None:
-        super().restore(arrays)
+    def restore_arrays(self, arrays: state.StateDict) -> None:
+        super().restore_arrays(arrays)
         if self.settings.slices > 1:
             state.restore(self._history.tables, state.under("history", arrays))
         self._rollouts = int(arrays["rollouts"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from minitensor import state
 from minitensor.config.settings import setting
 from minitensor.functions import sqrt
 from minitensor.nn.distributions import Categorical, Gaussian
@@ -81,8 +82,8 @@ class PolicyGradient(OnPolicyAgent):
 
     def build(self, actor: Network | None = None, critic: Network | None = None) -> None:
         actor = self._near_uniform_actor if actor is None else actor
-        self.actor = self.network("actor", actor, self.input_size, self.actions.outputs)
-        if self.actions.space == "Box":
+        self.actor = self.network("actor", actor, self.input_size, self.schema.actions.outputs)
+        if self.schema.actions.space == "Box":
             self.actor = Sequential(self.actor, LogStd(self.action_size, self.settings.initial_std))
         self.critic = self.network("critic", critic, self.input_size, 1)
         if share_parameters(self.actor, self.critic):
@@ -90,12 +91,15 @@ class PolicyGradient(OnPolicyAgent):
                 "the actor and the critic must not share layers: each has an optimiser of its own"
             )
         # The critic learns normalised returns, so that it suits rewards in any units.
-        self.returns = Normalizer(1, _LEAST_RETURN_STD)
+        self.return_normalizer = Normalizer(1, _LEAST_RETURN_STD)
         self.build_actor_optimizer()
         self.critic_optimizer = self.adam(self.critic.parameters(), "critic_lr", **self.adam_options)
 
     def build_actor_optimizer(self) -> None:
         self.actor_optimizer = self.adam(self.actor.parameters(), "actor_lr", **self.adam_options)
+
+    def named_tensors(self) -> dict[str, Tensor]:
+        return super().named_tensors() | state.prefixed("returns", self.return_normalizer.tensors())
 
     def _near_uniform_actor(self, inputs: int, outputs: int) -> Layer:
         """Its last layer starts small, so that at first it does the same in every state."""
@@ -108,46 +112,50 @@ class PolicyGradient(OnPolicyAgent):
 
     def prepare(self, steps: Batch) -> Batch:
         """The weights have not changed since the steps were taken, so V and log π can wait until now."""
-        value = self.value(steps.observation)
-        next_value = self.value(steps.next_observation)
+        value = self.predict_value(steps.observation)
+        next_value = self.predict_value(steps.next_observation)
         errors = steps.reward + self.settings.gamma * (1 - steps.terminated) * next_value - value
-        log_prob = distribution(self.actions, self.actor.predict(steps.observation)).log_prob(steps.action)
-        correction, advantage = self.advantages(steps, errors, log_prob)
+        log_prob = distribution(self.schema.actions, self.actor.predict(steps.observation)).log_prob(
+            steps.action
+        )
+        correction, advantage = self.estimate_advantages(steps, errors, log_prob)
 
         target = value + correction
-        self.returns.update(target, self.shard.moments)
+        self.return_normalizer.update(target, self.shard.moments)
         return Batch(
             observation=steps.observation,
             action=steps.action,
             log_prob=log_prob,
             advantage=self._normalized(advantage),
-            target=self.returns(target),
+            target=self.return_normalizer(target),
         )
 
-    def value(self, observation: Tensor) -> Tensor:
+    def predict_value(self, observation: Tensor) -> Tensor:
         """V(s), in the rewards' units. It is 0 until a return has been seen."""
-        deviation = (self.returns.count > 0) / self.returns.scale
-        return self.critic.predict(observation) * deviation + self.returns.shift
+        deviation = (self.return_normalizer.count > 0) / self.return_normalizer.scale
+        return self.critic.predict(observation) * deviation + self.return_normalizer.shift
 
-    def advantages(self, steps: Batch, errors: Tensor, log_prob: Tensor) -> tuple[Tensor, Tensor]:
+    def estimate_advantages(self, steps: Batch, errors: Tensor, log_prob: Tensor) -> tuple[Tensor, Tensor]:
         """From TD errors: the critic's targets minus its values, and the advantages. With GAE they agree."""
         advantage = gae(errors, steps.goes_on, self.settings.gamma * self.settings.gae_lambda, steps.longest)
         return advantage, advantage
 
     def _normalized(self, advantage: Tensor) -> Tensor:
         if not self.settings.normalize_advantages or self.settings.rollout == 1:
-            return advantage * self.returns.scale
+            return advantage * self.return_normalizer.scale
         _, mean, variance = self.shard.moments(len(advantage), advantage.mean(), advantage.var())
         return (advantage - mean) / (sqrt(variance) + 1e-8)
 
     def learn(self, batch: Batch) -> Losses:
         losses = self.actor_gradient(batch) | self.critic_gradient(batch)
-        self.step(self.actor_optimizer, self.critic_optimizer, max_norm=self.settings.max_grad_norm)
+        self.apply_gradients(
+            self.actor_optimizer, self.critic_optimizer, max_norm=self.settings.max_grad_norm
+        )
         return losses
 
     def learn_critic(self, batch: Batch) -> Losses:
         losses = self.critic_gradient(batch)
-        self.step(self.critic_optimizer, max_norm=self.settings.max_grad_norm)
+        self.apply_gradients(self.critic_optimizer, max_norm=self.settings.max_grad_norm)
         return losses
 
     def objective(self, log_prob: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -157,7 +165,7 @@ class PolicyGradient(OnPolicyAgent):
     def actor_gradient(self, batch: Batch) -> Losses:
         """Backpropagate −mean objective − bonus · mean entropy."""
         bonus = self.settings.entropy_bonus
-        policy = distribution(self.actions, self.actor(batch.observation))
+        policy = distribution(self.schema.actions, self.actor(batch.observation))
         objective, d_log_prob = self.objective(policy.log_prob(batch.action), batch)
         entropy = policy.entropy().mean()
         count = len(objective)

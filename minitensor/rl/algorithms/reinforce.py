@@ -31,5 +31,5 @@ class REINFORCE(PolicyGradient):
 
     def learn(self, batch: Batch) -> Losses:
         losses = self.actor_gradient(batch)
-        self.step(self.actor_optimizer, max_norm=self.settings.max_grad_norm)
+        self.apply_gradients(self.actor_optimizer, max_norm=self.settings.max_grad_norm)
         return losses

@@ -75,14 +75,14 @@ class SAC(OffPolicyAgent):
         critic_loss, errors = self.critic_gradient(batch, temperature)
         self.prioritize(errors)
         if not batch.actor_is_due:
-            self.step(self.critic_optimizer)
+            self.apply_gradients(self.critic_optimizer)
             return {"critic_loss": critic_loss}
         actor_loss, entropy = self.actor_gradient(batch, temperature)
 
         # The temperature's loss is log α · (entropy − target), so α rises while the entropy is too low.
         self.log_temperature.grad += entropy - self.settings.target_entropy * self.action_size
 
-        self.step(self.critic_optimizer, self.actor_optimizer, self.temperature_optimizer)
+        self.apply_gradients(self.critic_optimizer, self.actor_optimizer, self.temperature_optimizer)
         return {
             "critic_loss": critic_loss,
             "actor_loss": actor_loss,

@@ -58,7 +58,7 @@ class TRPO(PolicyGradient):
         """The line search stands in for one. These tensors pass from each of its recordings to the next."""
         observation = zeros((1, self.input_size))
         self._old_weights = _flat(self.actor.parameters())
-        self._old_output = empty((len(self.rollout), self.actor(observation).shape[1]))
+        self._old_output = empty((len(self.rollout_steps), self.actor(observation).shape[1]))
         self._old_loss = zeros(())
         self._change = zeros_like(self._old_weights)
         self._is_accepted = zeros((), "bool")
@@ -85,7 +85,7 @@ class TRPO(PolicyGradient):
         losses = self.actor_gradient(batch)
         gradient = self._take_gradient()
         output = self.actor(batch.observation)
-        policy = distribution(self.actions, output)
+        policy = distribution(self.schema.actions, output)
 
         def fisher(vector: Tensor) -> Tensor:
             return self.fisher_product(batch.observation, policy, vector)
@@ -108,10 +108,10 @@ class TRPO(PolicyGradient):
     def _try_change(self, batch: Batch) -> Losses:
         """It is accepted if the loss falls and the true KL is within bounds. The next try is shorter."""
         self._set_weights(self._old_weights + self._change)
-        policy = distribution(self.actions, self.actor.predict(batch.observation))
+        policy = distribution(self.schema.actions, self.actor.predict(batch.observation))
         objective, _ = self.objective(policy.log_prob(batch.action), batch)
         loss = -objective.mean() - self.settings.entropy_bonus * policy.entropy().mean()
-        kl = policy.divergence_from(distribution(self.actions, self._old_output)).mean()
+        kl = policy.divergence_from(distribution(self.schema.actions, self._old_output)).mean()
         rise, kl = self.shard.mean(stack([loss - self._old_loss, kl]))
         self._is_accepted[...] = (rise < 0) & (kl <= self.settings.max_kl)
         self._change *= _SHRINK

@@ -13,6 +13,8 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from minitensor import state
+from minitensor.backends.dtypes import Array
+from minitensor.config.live import changed
 from minitensor.config.run import RunSettings
 from minitensor.envs.changes import EnvChange
 from minitensor.envs.factory import EnvFactory
@@ -33,6 +35,13 @@ LONG_NAP_SECONDS = 0.01  # of one that only watches, or has been set aside
 LONGEST_CHANGE = 2**16  # bytes of JSON
 
 Heartbeat = Callable[[], None]
+
+
+def _message(settings: Mapping[str, float], changes: Iterable[EnvChange]) -> Array:
+    message = to_bytes([dict(settings), [list(change) for change in changes]])
+    if len(message) > LONGEST_CHANGE:
+        raise ValueError(f"a change may take {LONGEST_CHANGE:,} bytes as JSON, got {len(message):,}")
+    return np.pad(message, (0, LONGEST_CHANGE - len(message)))
 
 
 class AsyncRunner(Runner):
@@ -65,7 +74,7 @@ class AsyncRunner(Runner):
         self._totals = Totals()
         self._reported = Totals()  # as of the last row of metrics
         self._reported_seconds = 0.0
-        self._earlier_updates = 0
+        self._forked_settings = agent.settings  # as the members' agents have them
         self._has_begun = False
 
     @classmethod
@@ -100,6 +109,9 @@ class AsyncRunner(Runner):
 
     def _fetch(self) -> None:
         """Bring the leader's agent up to date, if others learn."""
+
+    def _retune_member(self, settings: Mapping[str, float]) -> None:
+        """A member that only acts gets its settings with its weights."""
 
     def _own_metrics(self, recent: Totals) -> Metrics:
         return {"lag": recent.lag / recent.lag_samples if recent.lag_samples else None}
@@ -144,7 +156,7 @@ class AsyncRunner(Runner):
     def _receive_change(self) -> None:
         message = self._change_table.read(slice(1))[0]
         settings, changes = from_bytes(np.trim_zeros(message, "b"))
-        self.agent.retune(**settings)
+        self._retune_member(settings)
         for change in changes:
             self._collector.change_envs(EnvChange(*change))
 
@@ -156,7 +168,7 @@ class AsyncRunner(Runner):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """An MPI rank that is not the leader does all its work before this yields."""
-        self.agent.backend.load_kernels()  # once, and not in each worker
+        self.agent.own_backend.load_kernels()  # once, and not in each worker
         try:
             self._group.start(self._member)
             yield
@@ -176,7 +188,8 @@ class AsyncRunner(Runner):
 
     def _begin(self) -> None:
         self._has_begun = True
-        self._earlier_updates = self.agent.updates
+        if retuned := changed(self._forked_settings, self.agent.settings):  # by a state that was loaded
+            self._announce(_message(retuned, []))
         self._publish()
         self._order(start=self.step)
 
@@ -185,16 +198,20 @@ class AsyncRunner(Runner):
         if not self._has_begun:
             self._begin()
         start = int(self._command.start)
-        self._order(allowed=stop - start, epsilon=self.agent.epsilon() or 0)
+        self._order(allowed=stop - start, epsilon=self.agent.random_action_chance() or 0)
         self._own.clock.lap("waiting")
+        agents_updates = self.agent.updates
         has_learnt = self._lead()
         self._own.post()
+        earlier_updates = self._totals.updates
         _, self._totals = self._shared.read()
         self._fetch()
         self._own.clock.lap("communication" if has_learnt else "waiting")
 
         self.step = self.agent.steps = min(start + int(self._totals.consumed), stop)
-        self.agent.updates = self._earlier_updates + int(self._totals.updates)
+        new_updates = int(self._totals.updates - earlier_updates)
+        self.agent.updates = agents_updates + new_updates
+        self._updates += new_updates
         self.signal = signal.SIGTERM if self._totals.signals else 0
         self.clock.lap("waiting")
         self.is_collecting = True
@@ -215,18 +232,18 @@ class AsyncRunner(Runner):
         self._own.clock.skip()
 
     def change(self, settings: Mapping[str, float], envs: Iterable[EnvChange]) -> None:
-        """It returns when every member has applied the change."""
         changes = list(envs)
-        message = to_bytes([dict(settings), [list(change) for change in changes]])
-        if len(message) > LONGEST_CHANGE:
-            raise ValueError(f"a change may take {LONGEST_CHANGE:,} bytes as JSON, got {len(message):,}")
+        message = _message(settings, changes)
         self.agent.retune(**settings)
         for change in changes:
             if not self._collector.shares_env:
                 change.apply([self.factory.env])
             self._collector.change_envs(change)
+        self._announce(message)
 
-        self._change_table.write(0, np.pad(message, (0, LONGEST_CHANGE - len(message))))
+    def _announce(self, message: Array) -> None:
+        """It returns when every member has applied the change."""
+        self._change_table.write(0, message)
         self._order(changes=self._command.changes + 1)
         while self._shared.read()[1].changes < self._command.changes * (self._group.size - 1):
             self._group.check()
@@ -255,15 +272,15 @@ class AsyncRunner(Runner):
         ranks = self.layout.ranks
         if ranks.size > 1:
             self.agent.load_state_dict(ranks.scatter([self.agent.state_dict()] * ranks.size))
+            self.step = ranks.broadcast(self.step)
         self._group.free_tables()
         super().finish()
 
     def checkpoint(self) -> state.StateDict:
-        return self._counters(ranks=0, envs=0) | self.agent.checkpoint()
+        return self._counters(ranks=0, envs=0) | self.agent.checkpoint_arrays()
 
     def restore(self, arrays: state.StateDict) -> None:
-        if self._has_begun:
-            raise RuntimeError("an asynchronous run can load a state only before its first step")
+        self._check_is_new("with an asynchronous runner, a state")
         self._adopt(resharding.dealt_parts(arrays, self.agent)[0])
         self._restore_counters(arrays)
         self.first_step = self.step

@@ -73,7 +73,7 @@ class BatchedRunner(AsyncRunner):
         self._blank_agent = copy.deepcopy(agent)  # it never records, so it can be copied at any time
         self._threads: dict[str, list[threading.Thread]] = {kind: [] for kind in threads}
         self._failures: list[BaseException] = []
-        self._updates = 0  # by any trainer; it tells the predictors that there are new weights
+        self._pushes = 0  # by any trainer; it tells the predictors that there are new weights
 
     @classmethod
     def count_workers(
@@ -123,14 +123,14 @@ class BatchedRunner(AsyncRunner):
 
     def _predict(self, number: int, agent: Agent, replica: Replica, own: OwnCounters) -> None:
         actor = actor_of(agent)
-        updates = -1
+        pushes = -1
         while self._is_wanted("predictors", number, own):
             members = self._predictions.waiting()
             if not len(members):
                 return
             own.clock.lap("waiting")
-            if updates != self._updates:
-                updates = self._updates
+            if pushes != self._pushes:
+                pushes = self._pushes
                 self._pull(agent, replica)
                 own.post()
                 own.clock.lap("communication")
@@ -147,9 +147,9 @@ class BatchedRunner(AsyncRunner):
                 self._pull(agent, replica)
                 own.clock.lap("communication")
                 agent.steps = self.step
-                self._losses.update(consumer.learn(self.step, self.step, self._shared.read()[1].updates))
+                self._losses.update(consumer.learn(self.step, self._updates, self._shared.read()[1].updates))
                 replica.push()
-                self._updates += 1
+                self._pushes += 1
                 own.post()
             else:
                 own.post()
@@ -169,7 +169,7 @@ class BatchedRunner(AsyncRunner):
 
         def work() -> None:
             try:
-                with selection.using(agent.backend):
+                with selection.using(agent.own_backend):
                     job(number, agent, replica, self._shared.row(row))
             except BaseException as failure:
                 self._failures.append(failure)

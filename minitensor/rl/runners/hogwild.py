@@ -62,11 +62,14 @@ class HogwildRunner(AsyncRunner):
             agent.schema,
             self.factory,
             self._own_settings(member),
-            agent.update_every,
+            agent.steps_between_updates,
             keeps_infos=needs_infos(agent),
             heartbeat=heartbeat,
         ) as self._collector:
             yield
+
+    def _retune_member(self, settings: Mapping[str, float]) -> None:
+        self.agent.retune(**settings)
 
     def _collect_and_learn(self, own: OwnCounters, totals: Totals) -> None:
         agent = self.agent
@@ -76,16 +79,16 @@ class HogwildRunner(AsyncRunner):
             own.add(lag=totals.updates - self._updates_seen - 1, lag_samples=1)
         self._updates_seen = totals.updates
 
-        left = agent.update_every
+        left = agent.steps_between_updates
         while left:
             steps = self._collector.take(left)
             hand_over(agent, steps)
             left -= len(steps)
-        own.add_collected(self._collector, agent.update_every)
+        own.add_collected(self._collector, agent.steps_between_updates)
 
         agent.steps = int(self._command.start + totals.consumed)  # for the learning rates
         losses = agent.update()
-        own.add(consumed=agent.update_every, updates=1)
+        own.add(consumed=agent.steps_between_updates, updates=1)
         own.clock.lap("learning")
 
         if self._is_first and losses:

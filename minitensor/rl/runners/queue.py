@@ -45,6 +45,8 @@ class QueueRunner(AsyncRunner):
         self._consumer = Consumer(self._queue, agent, self._own)
 
         actor = actor_of(agent)
+        if agent.has_replay and actor is not agent.behavior:
+            raise ValueError("runner=queue cannot tell an off-policy agent's own act() how much to explore")
         self._weights = FlatWeights(actor.weights(), actor.backend)
         self._weights_table = self._group.table(1, self._weights.size, np.float32)
         self._members_actor = actor.copy_to(host_backend(actor.backend))
@@ -63,7 +65,7 @@ class QueueRunner(AsyncRunner):
         actor = self._members_actor
         actor.reseed(self._actor_seed(member))
         settings = self._own_settings(member)
-        takes_random_actions = self.agent.epsilon() is not None
+        takes_random_actions = self.agent.random_action_chance() is not None
 
         def work() -> None:
             own = self._shared.row(member)
@@ -96,8 +98,7 @@ class QueueRunner(AsyncRunner):
             self._group.sleep(NAP_SECONDS)
             return False
         step = int(self._command.start + self._own.totals["consumed"])
-        self._losses.update(self._consumer.learn(self._learnt_at, step, self._totals.updates))
-        self._learnt_at = step
+        self._losses.update(self._consumer.learn(step, self._updates, self._totals.updates))
         self._publish()
         return True
 

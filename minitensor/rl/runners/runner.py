@@ -82,7 +82,7 @@ class Runner(ABC):
         self.waits_for_episode_end = False  # before an evaluation
         self.signal = 0  # that another process has had, and which asks the run to stop
         self.clock = Stopwatch()
-        self._learnt_at = 0  # the step of the latest `catch_up`
+        self._updates = 0  # of this run; an agent that was loaded from another has had more
         self._earlier_episodes = 0  # that ended before the present collectors began
         self._losses: Metrics = dict.fromkeys((*agent.metric_names, *layout.metric_names))
 
@@ -149,7 +149,7 @@ class Runner(ABC):
         counters = {
             "step": self.step,
             "origin": self.first_step,
-            "learnt_at": self._learnt_at,
+            "updates": self._updates,
             "episodes": self.episodes(),
             "layout": [ranks, envs],
             "losses": np.array(list(self._losses.values()), np.float64),  # None becomes NaN
@@ -160,10 +160,15 @@ class Runner(ABC):
     def _restore_counters(self, arrays: state.StateDict) -> None:
         counters = state.under("loop", arrays)
         self.step = int(counters["step"])
-        self._learnt_at = int(counters["learnt_at"])
+        self._updates = int(counters["updates"])
         self._earlier_episodes = int(counters["episodes"]) - self._collected_episodes()
         self._losses = named_or_none(self._losses, counters["losses"].tolist())
         self.clock.seconds = dict(zip(self.clock.seconds, counters["seconds"].tolist(), strict=True))
+
+    def _check_is_new(self, what: str) -> None:
+        """Steps that are dealt out anew cannot take the place of those already stored."""
+        if self.step:
+            raise ValueError(f"{what} can be loaded only into a run that is still at step 0")
 
     def _adopt(self, arrays: state.StateDict) -> None:
         """Take the agent's state and any steps that were dealt out, but keep its own random streams."""

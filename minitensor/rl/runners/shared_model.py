@@ -17,7 +17,9 @@ def _is_statistic(name: str) -> bool:
 def _shared_tensors(agent: Agent) -> dict[str, Tensor]:
     """The weights, their step counts and mean square gradients; and last, the normalisers' statistics."""
     kept_apart = ("random", ".lr", ".exp_avg")  # each learner has its own streams, rates and momentum
-    tensors = {name: tensor for name, tensor in agent.tensors().items() if not name.endswith(kept_apart)}
+    tensors = {
+        name: tensor for name, tensor in agent.named_tensors().items() if not name.endswith(kept_apart)
+    }
     return dict(sorted(tensors.items(), key=lambda entry: _is_statistic(entry[0])))
 
 
@@ -33,12 +35,12 @@ class Replica(FlatWeights):
 
     def __init__(self, table: Table, agent: Agent, keeps_statistics: bool) -> None:
         tensors = _shared_tensors(agent)
-        super().__init__(list(tensors.values()), agent.backend, "float64")
+        super().__init__(list(tensors.values()), agent.own_backend, "float64")
         self._table = table
         self._mean_squares = [tensor for name, tensor in tensors.items() if name.endswith("exp_avg_sq")]
         pushed = [tensor for name, tensor in tensors.items() if keeps_statistics or not _is_statistic(name)]
         self._pushed_size = sum(tensor.size for tensor in pushed)
-        self._recorded_change = Captured(self._change, agent.backend)
+        self._recorded_change = Captured(self._change, agent.own_backend)
 
     def publish(self) -> None:
         """Overwrite the shared weights."""

@@ -80,7 +80,7 @@ class SyncRunner(Runner):
         if not (self.factory.can_copy and CAN_FORK) or cores == 1:
             return 0
         if agent.collects_ahead:  # the learner works meanwhile, and needs cores too unless it has a GPU
-            return min(envs, cores // 2 if agent.backend.is_host else cores - 1)
+            return min(envs, cores // 2 if agent.own_backend.is_host else cores - 1)
         return min(envs, cores) if envs > 1 else 0
 
     def busy_workers(self) -> int:
@@ -93,7 +93,7 @@ class SyncRunner(Runner):
             yield
             return
         settings = own_settings(self.settings, self._shard)
-        round_steps = self._shard.steps_by(agent.update_every)
+        round_steps = self._shard.steps_by(agent.steps_between_updates)
         options: dict[str, Any] = {"collects_ahead": agent.collects_ahead, "keeps_infos": needs_infos(agent)}
         open_collector: Any = functools.partial(collecting, is_alone=self._shard.is_whole)
         if self.workers:
@@ -106,6 +106,7 @@ class SyncRunner(Runner):
     def advance(self, stop: int, report_at: int) -> None:
         agent = self.agent
         agent.steps = self.step  # the run's count holds, whatever state the agent has loaded
+        other_updates = agent.updates - self._updates
         count = self._steps_until(min(stop, report_at))
         if self._shard.is_whole:  # it may take fewer, so that Ctrl-C is heard
             self.step += self._collect(count)
@@ -119,21 +120,22 @@ class SyncRunner(Runner):
             agent.steps = self.step
 
         self.step_in_progress = self.step
-        if (self.step - self.first_step) % agent.update_every == 0:
-            self._learn()
+        if (self.step - self.first_step) % agent.steps_between_updates == 0:
+            self._learn(agent.updates - other_updates)
+        self._updates = agent.updates - other_updates
         self._lap("learning")
 
     def _steps_until(self, stop: int) -> int:
         """How many steps can be collected before something else must happen."""
-        every = self.agent.update_every
+        every = self.agent.steps_between_updates
         count = min(stop - self.step, every - (self.step - self.first_step) % every)
-        if self.step < self.agent.warm_up_steps:
-            count = min(count, self.agent.warm_up_steps - self.step)
+        if self.step < self.agent.steps_before_updates:
+            count = min(count, self.agent.steps_before_updates - self.step)
         return count if self._shard.is_whole else min(count, _MOST_TURNS * self._shard.envs)
 
     def _collect(self, most: int) -> int:
         collector = self._collector
-        self._actor.epsilon = self.agent.epsilon()
+        self._actor.epsilon = self.agent.random_action_chance()
         self.is_collecting = True
         steps = collector.take(most)
         self.is_collecting = False
@@ -142,13 +144,12 @@ class SyncRunner(Runner):
         hand_over(self.agent, steps)
         return len(steps)
 
-    def _learn(self) -> None:
-        if not self.agent.backend.is_host:
+    def _learn(self, updates: int) -> None:
+        if not self.agent.own_backend.is_host:
             self._lap("learning")
-            self.agent.backend.synchronize()  # a GPU may still be busy with the round before
+            self.agent.own_backend.synchronize()  # a GPU may still be busy with the round before
             self._lap("waiting")
-        self._losses.update(self.agent.catch_up(self._learnt_at, self.step))
-        self._learnt_at = self.step
+        self._losses.update(self.agent.catch_up(self.step, updates))
 
     def _lap(self, activity: str) -> None:
         self.clock.lap(activity)
@@ -185,7 +186,7 @@ class SyncRunner(Runner):
         # The collector comes first, since the round that it waits for moves the actor's random stream.
         own = state.prefixed("collector", self._collector.checkpoint())
         own |= self._counters(self.ranks.size, self._shard.envs)
-        own |= self.agent.checkpoint()
+        own |= self.agent.checkpoint_arrays()
         if self.ranks.rank:
             own = {name: array for name, array in own.items() if not resharding.is_common(name)}
         return resharding.joined(self.ranks.gather(own))
@@ -194,9 +195,10 @@ class SyncRunner(Runner):
         own = self.ranks.scatter([] if self.ranks.rank else resharding.parts(arrays, self.agent))
         if collector := state.under("collector", own):
             self._collector.restore(collector)
-            self.agent.restore(own)
+            self.agent.restore_arrays(own)
             self.first_step = int(own["loop.origin"])
         else:  # other ranks or copies than before: episodes in progress end here, as does a rollout
+            self._check_is_new("a state with another number of envs or ranks")
             self._adopt(own)
             self.first_step = int(own["loop.step"])
             self._collector.skip_episodes(self.first_step)

@@ -112,7 +112,7 @@ class Consumer:
 
     def fill(self) -> bool:
         """Hand over the steps that are waiting. Returns whether the round is complete."""
-        while room := self._agent.update_every - self._filled:
+        while room := self._agent.steps_between_updates - self._filled:
             trajectory = self.unfinished or self._queue.take()
             if trajectory is None:
                 return False
@@ -126,11 +126,11 @@ class Consumer:
             self._own.clock.lap("communication")
         return True
 
-    def learn(self, previous_step: int, step: int, updates: float) -> dict[str, float]:
-        """End the round. `updates` is how many the weights have had."""
+    def learn(self, step: int, run_updates: int, group_updates: float) -> dict[str, float]:
+        """End the round. The updates so far are counted since the run began, and since the group did."""
         before = self._agent.updates
-        losses = self._agent.catch_up(previous_step, step)
-        lag = updates * self._filled - self._summed_updates
+        losses = self._agent.catch_up(step, run_updates)
+        lag = group_updates * self._filled - self._summed_updates
         self._own.add(updates=self._agent.updates - before, lag=lag, lag_samples=self._filled)
         self._own.clock.lap("learning")
         self._filled = 0

@@ -64,9 +64,9 @@ def test_a_time_limit_is_bootstrapped_and_a_terminal_step_is_not(algo, ends, val
     steps = 6000 if algo in ON_POLICY + ASYNCHRONOUS else 800
     env = TwoSteps(ends, Discrete(2) if algo in DISCRETE else UNIT)
     agent = trained(env, algo, steps=steps, decay_steps=steps, **those_of(algo, **settings))
-    inputs = agent.normalizer(mt.Tensor([[0.0], [1.0]]))
+    inputs = agent.input_normalizer(mt.Tensor([[0.0], [1.0]]))
     value = agent.critic.predict(mt.concat([inputs, mt.zeros((2, 1))], 1) if algo in CONTINUOUS else inputs)
-    value = value / agent.returns.scale + agent.returns.shift if steps == 6000 else value
+    value = value / agent.return_normalizer.scale + agent.return_normalizer.shift if steps == 6000 else value
     np.testing.assert_allclose(value.mean(axis=1), values, atol=0.08)
 
 
@@ -273,7 +273,7 @@ def test_an_on_policy_agent_in_a_loop_of_ones_own():
     for step in range(65):
         assert agent.update() == {}
         agent.observe([step / 65], agent.act([step / 65]), 1.0, [0], step % 9 == 0)
-    assert abs(agent.rollout["action"]).max() > 2  # the draws, and not what was left of them
+    assert abs(agent.rollout_steps["action"]).max() > 2  # the draws, and not what was left of them
     with pytest.raises(RuntimeError, match=r"rollout of 65 steps is full: call update\(\)"):
         agent.observe([0], [0], 1.0, [0], False)
     assert set(agent.update()) == {"critic_loss", "actor_loss", "entropy"}
@@ -302,7 +302,7 @@ def test_advantages_follow_each_copy_when_copies_miss_turns():
     steps_left, targets = mt.zeros((2, 90, 1))
     env = VectorWrapper(SyncVectorEnv([Countdown] * 3))
     agent = trained(env, Watched, steps=90, rollout=90, gamma=0.5, normalize_inputs=False)
-    returns = (targets / agent.returns.scale + agent.returns.shift).numpy()
+    returns = (targets / agent.return_normalizer.scale + agent.return_normalizer.shift).numpy()
     exact = np.isclose(returns, 2 - 2 * 0.5 ** steps_left.numpy(), atol=1e-4)
     assert exact.sum() >= 90 - 3 * 3  # all but the unfinished episodes
 

@@ -62,7 +62,7 @@ def test_whole_updates_match_the_pytorch_peer(torch, backend, monkeypatch):
     fields = __import__("workloads").FIELDS
     for _ in range(30):
         losses = agent.update()
-        saved = agent.checkpoint()  # it holds the batch that was drawn
+        saved = agent.checkpoint_arrays()  # it holds the batch that was drawn
         expected = peer.update(*(torch.from_numpy(saved[f"work.{name}"][0]) for name in fields))
         np.testing.assert_allclose(list(losses.values()), [loss.item() for loss in expected], atol=1e-4)
     for ours, theirs in zip(agent.target_actor.parameters(), peer.target_actor.parameters(), strict=True):

@@ -250,7 +250,7 @@ def test_the_on_policy_agents(kind, actions):
 def test_fisher_vector_products_are_the_hessian_of_the_kl(mode, actions, options):
     agent = precise(rl.TRPO, actions, damping=0.0, rollout=ROWS, **options)
     inputs = draw(ROWS, 3)
-    weights = FlatWeights(agent.actor.parameters(), agent.backend, "float64")
+    weights = FlatWeights(agent.actor.parameters(), agent.own_backend, "float64")
     start = weights.pack().copy()
     vector = draw(start.size)
 
@@ -329,11 +329,11 @@ def test_v_trace_stops_at_a_time_limit_and_weighs_by_the_policy_that_acted():
     critic.weight[...], critic.bias[...] = 1, 0
     agent = Watched(unit, Discrete(2), critic=critic, rollout=4, gamma=1 - 1e-9, normalize_inputs=False)
     agent.is_lagged = True
-    agent.returns.count[...] = 10**12
-    agent.returns.variance[...] = 1
+    agent.return_normalizer.count[...] = 10**12
+    agent.return_normalizer.variance[...] = 1
     for state, reward, truncated in [(1, 0, False), (1, 0, True), (100, 0, False), (100, 8, False)]:
         agent.observe([state], 0, reward, [state], False, truncated)
-    agent.rollout["log_prob"] = np.log([[0.5], [0.5], [0.5], [1.0]])
+    agent.rollout_steps["log_prob"] = np.log([[0.5], [0.5], [0.5], [1.0]])
     agent.actor[-1].weight[...] = 0  # the present policy is undecided
     agent.update()
     np.testing.assert_allclose(advantage.numpy().ravel(), [0, 0, 4, 4], atol=1e-3)

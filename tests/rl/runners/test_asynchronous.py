@@ -241,7 +241,7 @@ def test_each_update_takes_the_next_slice_over_the_last_few_rollouts():
         steps = agent.schema.allocate(2, 6, make=np.zeros)
         steps["observation"][..., 0] = steps["copy"] = np.arange(6)
         steps["observation"][..., 1] = [[first], [first + 1]]
-        agent.store(steps.reshape(12))
+        agent.store_steps(steps.reshape(12))
         if agent.update():
             seen.append(observations.tolist())
     assert seen == [
