@@ -13,6 +13,7 @@ def output(*arguments, **options):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["", "--backend numpy", "--optimizer sgd", "--batch-size 1", "--optimizer sgd --batch-size 1"]
 )

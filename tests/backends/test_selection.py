@@ -41,6 +41,7 @@ def test_without_numba_the_cpu_backend_says_so():
     assert "the 'cpu' backend needs Numba" in result.stderr
 
 
+@pytest.mark.slow
 def test_kernels_compile_once_for_every_network_and_on_a_generic_cpu(tmp_path):
     generic = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     first = python("-c", STEP.format("3, 5, 1"), **generic)

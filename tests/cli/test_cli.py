@@ -13,7 +13,7 @@ from tests.processes import environment, python
 BRIEF = ["--steps", "200", "--set", "hidden=8", "--set", "random_steps=50", "--set", "log_every=50"]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
 def test_fetch_reach_is_solved(cli, seed):
     assert (
         cli("train", "FetchReach-v4", "--seed", str(seed), "--out", "run", "--set", "eval_episodes=0")[0] == 0

@@ -65,6 +65,7 @@ def test_a_full_disk_gives_a_warning_and_working_kernels(tmp_path, room):
     assert compiled_in(tmp_path).cache_hits == 1
 
 
+@pytest.mark.slow
 def test_a_program_runs_after_one_of_the_real_kernels_is_truncated(tmp_path):
     mt.capture(lambda x: x + 1)(mt.ones(2))  # fills the cache
     copy = shutil.copytree(default_folder(), tmp_path / "minitensor" / default_folder().name)

@@ -321,6 +321,7 @@ def test_a_nan_in_a_worker_is_named():
         rl.train(Faulty, workers=1, **LAGGED | {"env.at": 20, "eval_episodes": 0})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_every_process_or_a_killed_parent_leaves_no_worker(number):
     settings = LAGGED | {"workers": 2, "checkpoint_every": 50}
