@@ -86,12 +86,12 @@ def action() -> Contest:
 
 
 # name: (description, how to set it up, the ratios to reach against JAX and PyTorch)
-CONTESTS: dict[str, tuple[str, Callable[[], Contest], float, float]] = {
-    "push": ("DDPG update, 3×256, batch 256, from a FetchPush run", push, 1.8, 4),
-    "fresh": ("the same with fresh weights", lambda: fresh(256), 1.2, 2.7),
-    "small": ("DDPG update, 3×64, batch 64", lambda: fresh(64), 2, 15),
-    "add3": ("add3 step, 3×256, batch 1, SGD", add3, 2, 10),
-    "action": ("one action, 3×256, called from Python", action, 2, 5),
+CONTESTS: dict[str, tuple[str, Callable[[], Contest]]] = {
+    "push": ("DDPG update, 3×256, batch 256, from a FetchPush run", push),
+    "fresh": ("the same with fresh weights", lambda: fresh(256)),
+    "small": ("DDPG update, 3×64, batch 64", lambda: fresh(64)),
+    "add3": ("add3 step, 3×256, batch 1, SGD", add3),
+    "action": ("one action, 3×256, called from Python", action),
 }
 
 
@@ -130,15 +130,15 @@ def main() -> None:
         peaks.append(peak_flops(CORES))
     peak = max(peaks)
     print(f"{machine('numba', 'jax', 'torch')}; {CORES} cores, peak {peak / 1e9:.0f} GFLOP/s\n")
-    print("| Work | µs: minitensor | JAX | PyTorch | × JAX (target) | × PyTorch (target) |", end=" ")
+    print("| Work | µs: minitensor | JAX | PyTorch | × JAX | × PyTorch |", end=" ")
     print("× PyTorch, one thread each | % of peak: minitensor | JAX | PyTorch |\n" + "| --- " * 10 + "|")
     for name, contest in contests.items():
-        (description, _, *targets), times = CONTESTS[name], results[name]
+        description, times = CONTESTS[name][0], results[name]
         peers = [min(time for key, time in times.items() if key[0] == peer) for peer in ("JAX", "PyTorch")]
         best = [ours := times["minitensor", "", CORES], *peers]
         alone = min(time for key, time in times.items() if key[::2] == ("PyTorch", 1))
         cells = [description, *(f"{time * 1e6:,.{time < 1e-4:d}f}" for time in best)]
-        cells += [f"{peer / ours:.2f} ({target:g})" for peer, target in zip(peers, targets, strict=True)]
+        cells += [f"{peer / ours:.2f}" for peer in peers]
         cells += [f"{alone / times['minitensor', '', 1]:.2f}"]
         cells += [f"{contest.flops / time / peak * 100:.0f}" for time in best]
         print(f"| {' | '.join(cells)} |", flush=True)

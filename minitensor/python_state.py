@@ -67,9 +67,10 @@ def is_users(module_name: str | None) -> bool:
 
 def other_threads_may_write() -> bool:
     """Whether another thread is in the user's code or an agent's, and so may be what changed a variable."""
-    for thread, top in _current_frames().items():
-        if thread == threading.get_ident():
-            continue
+    frames = _current_frames()
+    # This frame must not refer to itself: the cycle would keep its callers' tensors alive.
+    del frames[threading.get_ident()]
+    for top in frames.values():
         for frame, _ in traceback.walk_stack(top):
             name = frame.f_globals.get("__name__", "")
             if name.startswith("minitensor.rl") or (name != "__main__" and is_users(name)):

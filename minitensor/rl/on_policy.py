@@ -27,7 +27,7 @@ Learn = Callable[[Batch], Losses]
 @dataclass(frozen=True)
 @defaults(hidden=(64, 64), min_std=0.01)
 class OnPolicySettings(AgentSettings):
-    rollout_steps: int = setting(2048, "steps for each update, over all the copies of the environment", 1)
+    rollout: int = setting(2048, "steps for each update, over all the copies of the environment", 1)
 
 
 class OnPolicyAgent(Agent):
