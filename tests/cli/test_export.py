@@ -135,6 +135,7 @@ def test_a_whole_action_half_way_between_two_is_rounded_as_the_policy_does(cli):
     assert actions.tolist() == policy(batch).tolist() == [[0, 2, 0, -2]]
 
 
+@pytest.mark.slow
 def test_int8_reports_size_and_success_before_and_after(cli):
     cli("train", "tests.toy_envs:Point", "--steps", "4000", "--out", "run")
     out = cli("export", "run", "--format", "onnx", "--int8", "--episodes", "20")[1]

@@ -75,6 +75,7 @@ def test_saved_and_listed_settings_both_reproduce_a_run(cli):
     assert "name an environment" in cli("train")[2]
 
 
+@pytest.mark.slow
 def test_seeds_equal_single_runs_and_plot_as_one_group(cli, tmp_path):
     result = python(
         "-m", "minitensor", "train", POINT, *BRIEF, "--seeds", "0-1,5", "--out", "group", cwd=tmp_path
@@ -97,6 +98,7 @@ def test_seeds_equal_single_runs_and_plot_as_one_group(cli, tmp_path):
     assert "there is no run in nowhere" in cli("plot", "nowhere")[2]
 
 
+@pytest.mark.slow
 def test_a_failed_seed_fails_the_command(tmp_path):
     result = python(
         "-m", "minitensor", "train", "tests.toy_envs:Faulty", *BRIEF, "--seeds", "3", cwd=tmp_path
@@ -105,6 +107,7 @@ def test_a_failed_seed_fails_the_command(tmp_path):
     assert "expected seeds such as 0-4" in python("-m", "minitensor", "train", POINT, "--seeds", "4-0").stderr
 
 
+@pytest.mark.slow
 def test_a_signal_stops_every_seed_with_a_checkpoint(tmp_path):
     command = [
         sys.executable,
@@ -149,6 +152,7 @@ def test_metrics_being_written_damaged_or_newer(tmp_path):
             read_metrics(tmp_path)
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_each_row_once_across_a_resume(cli):
     from tensorboardX.proto.event_pb2 import Event
 

@@ -144,6 +144,7 @@ def test_demonstrations_give_ddpg_a_start(demos):
     assert with_them["eval_success"] >= 0.8 > 0.3 >= without["eval_success"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ddpg", "td3", "d4pg", "bc"])
 def test_a_run_with_demonstrations_resumes_exactly(demos, algo):
     settings = BRIEF | {"algo": algo, "demos": demos, "log_every": 70}

@@ -51,6 +51,7 @@ def test_pieces_equal_the_whole_on_each_backend(backend):
     np.testing.assert_equal(timeless("pieces"), timeless(rl.train(Point, **settings).folder))
 
 
+@pytest.mark.slow
 def test_pieces_equal_the_whole_on_fetch():
     settings = BRIEF | {"steps": 130, "log_every": 70, "eval_episodes": 1}
     train_in_pieces("FetchPush-v4", **settings)
@@ -191,6 +192,7 @@ def test_sigkill_at_many_moments(tmp_path):
     assert not list(Path("killed").glob("*.tmp"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129)]
 )

@@ -21,6 +21,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, {"miss": 0.0, "hit": 1.0}, {"ends": True}, {"miss": 0.0, "hit": 500.0, "ends": True, "unit": 0.01}],

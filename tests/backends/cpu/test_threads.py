@@ -211,6 +211,7 @@ def test_the_tuner_finds_the_best_number_and_follows_a_change():
     assert tuned(tuner, quiet, 20) > 0.9
 
 
+@pytest.mark.slow
 def test_small_steps_and_a_limit_of_one_stay_on_one_thread():
     code = """
 import threading, minitensor as mt

@@ -121,6 +121,7 @@ def test_each_worker_connects_for_itself(server, algo):
     assert rl.train(at(server, "CartPole-v1"), algo, 600, workers=2, eval_episodes=1).metrics[-1]["updates"]
 
 
+@pytest.mark.slow
 def test_the_client_needs_no_mujoco(server):
     for module in ("mujoco", "gymnasium_robotics"):
         Path(f"{module}.py").write_text("raise ImportError('not on this board')")
@@ -239,6 +240,7 @@ def test_tokens_and_the_limits_on_clients(monkeypatch):
         mt.RemoteEnv(server.place)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:lost ")
 @pytest.mark.parametrize("settings", [{}, {"envs": 4, "workers": 2, "policy_lag": True}])
 def test_a_restart_loses_only_unfinished_episodes(settings):
@@ -263,6 +265,7 @@ def test_a_restart_loses_only_unfinished_episodes(settings):
     assert 1 <= cut_short <= settings.get("envs", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:lost ", "ignore:collecting the steps")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_server_that_stays_away_costs_no_step_and_may_move(server, workers):

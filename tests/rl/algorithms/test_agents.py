@@ -314,7 +314,7 @@ def test_a_subclass_may_end_episodes_early():
 
         def update(self):
             losses = super().update()
-            means.append(self.returns.mean.item())
+            means.append(self.return_normalizer.mean.item())
             return losses
 
     means = []

@@ -58,6 +58,7 @@ def test_the_number_of_workers_changes_no_bit(env, settings):
         np.testing.assert_equal(timeless(rl.train(env, workers=workers, **settings).folder), alone)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -81,6 +82,7 @@ def test_a_worker_acts_for_a_learner_on_each_backend(backend):
     np.testing.assert_allclose(policies[0](observation), policies[1](observation), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_fetch_gives_the_same_run_batched_or_not():
     settings = LAGGED | {"envs": 2, "steps": 130, "log_every": 70, "eval_episodes": 1, "eval_every": 0}
     train_in_pieces("FetchPush-v4", workers=1, **settings)
@@ -124,6 +126,7 @@ def points(kind=SyncVectorEnv, mode=AutoresetMode.NEXT_STEP):
     return kind([lambda: Copying(ends=True, unit=2.0)] * 3, autoreset_mode=mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
 def test_a_vector_environment_gives_the_same_run_and_resumes(kind, mode):
@@ -166,6 +169,7 @@ def forked_points():
     return points(AsyncVectorEnv)
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_terminal_saves_a_run_on_an_async_vector_environment():
     command = [sys.executable, "-m", "minitensor", "train", f"{__name__}:forked_points", *FLAGS]
     options = {"env": environment(), "stdout": subprocess.DEVNULL, "start_new_session": True}
@@ -257,6 +261,7 @@ def test_each_worker_has_one_blas_thread_and_its_own_random_numbers():
     assert not survivors()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:collecting the steps")
 @pytest.mark.parametrize(
     ("fault", "message"),
@@ -284,6 +289,7 @@ def test_a_fault_beyond_the_last_step_costs_nothing(workers):
     assert mt.load("run/checkpoint.safetensors")["loop.step"] == 100
 
 
+@pytest.mark.slow
 def test_a_worker_that_hangs_as_it_starts_cannot_block_a_long_request():
     workers = Workers(1, lambda *_: time.sleep(600), timeout=0.2)
     with contextlib.closing(workers), pytest.raises(RuntimeError, match="worker_timeout"):

@@ -270,6 +270,7 @@ def test_settings_that_do_not_fit_are_refused(settings, message):
         rl.train(Target, **settings)
 
 
+@pytest.mark.slow
 @EACH_AGENT
 @pytest.mark.parametrize(
     ("fault", "message"),
@@ -300,12 +301,14 @@ def test_a_worker_that_fails_ends_the_run(algo, fault, message, monkeypatch):
     assert rl.train(Failing, steps=steps, workers=0, **settings).metrics[-1]["step"] == steps >= 400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["update", "act"])
 def test_a_thread_that_fails_ends_the_run(method):
     with pytest.raises(ZeroDivisionError):
         rl.train(Target, type("Broken", (rl.GA3C,), {method: lambda *_: 1 // 0}), workers=2)
 
 
+@pytest.mark.slow
 @EACH_AGENT
 def test_ctrl_c_saves_the_run_and_leaves_no_process(algo):
     command = [sys.executable, "-m", "minitensor", "train", "tests.mpi_jobs:Failing", f"--algo={algo}"]

@@ -11,6 +11,7 @@ from minitensor.processes.workers import WorkerError
 from tests.toy_envs import Target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "message"), [("hang", "worker_timeout"), ("crash", "killed by signal")])
 def test_a_fault_in_the_first_a3c_worker_ends_the_run(fault, message):
     main_process = os.getpid()
