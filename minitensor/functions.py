@@ -160,6 +160,16 @@ def tanh(x: Tensor) -> Tensor:
     return _apply("tanh", x)
 
 
+def sigmoid(x: Tensor) -> Tensor:
+    """1 / (1 + exp(−x)) for each element."""
+    return _apply("sigmoid", x)
+
+
+def erf(x: Tensor) -> Tensor:
+    """The error function of each element."""
+    return _apply("erf", x)
+
+
 def sin(x: Tensor) -> Tensor:
     """The sine of each element, in radians."""
     return _apply("sin", x)

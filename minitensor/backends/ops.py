@@ -4,6 +4,8 @@
 | --- | --- | --- | --- |
 | map | out | 1 to 3 views or numbers | out = function(inputs), broadcast, in any dtypes and strides |
 | matmul | out (m, n) | a (m, k), b (k, n), [addend] | out = function(a @ b + addend) |
+| conv | out (g, p, q, r, n) | a (g, p, q, r, i, j, k), b (g, i, j, k, n), [addend] | see below |
+| pool | out (p, q, r, n) | windows (p, q, r, i, j, n) | the largest in each window of (i, j) |
 | reduce | out (outer, inner) | x (outer, n, inner) | function over the middle axis |
 | gather | out (n, width) | table (rows, width), index (n,) | out[i] = table[index[i]] |
 | scatter | table (rows, width) | values (n, width), index (n,) | table[index[i]] = or += values[i] |
@@ -13,6 +15,13 @@
 Outside `map`, values share the op's dtype, indices are int64, and operands are contiguous, except that
 matmul's `a` and `b` may have any strides, and its `out`, its `addend` and a `table` any row stride.
 An output overlaps an input exactly or not at all, and is never empty. `reference.py` defines the results.
+
+`conv` is g products, function(a @ b + addend), whose rows (p, q, r) and terms (i, j, k) each have three axes.
+Its `a` is a view of an image's overlapping windows, so strides alone say what a convolution's geometry is.
+`a` may be uint8. `a` and `b` may have any strides; `out` and `addend` need only a contiguous last axis.
+
+`pool`'s "max_gradient" has the inputs `windows` and dy (p, q, r, n), and an output of the windows' shape: dy at
+each window's first maximum, and 0 elsewhere. Every operand of a `pool` needs only a contiguous last axis.
 """
 
 from __future__ import annotations
@@ -27,7 +36,10 @@ Operand = View | float | int
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal")
 BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor")
-FLOAT_ONLY = ("divide", "power", "sqrt", "exp", "log", "log1p", "tanh", "sin", "cos", "floor")
+FLOAT_ONLY = (
+    *("divide", "power", "sqrt", "exp", "log", "log1p", "tanh", "sin", "cos", "floor"),
+    *("sigmoid", "erf"),
+)
 
 # A function's position in its row is its number in an encoded instruction.
 FUNCTIONS: dict[str, tuple[str, ...]] = {
@@ -40,6 +52,8 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
         *FLOAT_ONLY,
     ),
     "matmul": ("identity", "relu", "tanh", "gate"),  # gate(a @ b, addend), with nothing added
+    "conv": ("identity", "relu"),
+    "pool": ("max", "max_gradient"),  # a NaN is the largest
     "reduce": ("sum", "max", "min", "argmax", "argmin"),
     "gather": ("wrap", "strict"),  # whether a negative index counts from the end, or is an error
     "scatter": ("assign", "add"),  # in index order, so the last assignment to a row wins

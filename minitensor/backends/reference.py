@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -25,6 +26,8 @@ _NOT_IN_NUMPY: dict[str, Callable[..., Any]] = {
     "clip": lambda a, low, high: np.minimum(np.maximum(a, low), high),
     "gate": lambda a, b: a * (b > 0),
     "lerp": lambda a, b, c: a + c * (b - a),
+    "sigmoid": lambda a: 1 / (1 + np.exp(-a)),
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
 }
 
 
@@ -42,6 +45,22 @@ def _matmul(op: Op, out: Array, a: Array, b: Array, addend: Array | None = None)
         out[...] = _function(op)(a @ b, addend)
     else:
         out[...] = _function(op)(a @ b if addend is None else a @ b + addend)
+
+
+def _conv(op: Op, out: Array, a: Array, b: Array, addend: Array | None = None) -> None:
+    for group in range(len(out)):
+        product = np.tensordot(a[group], b[group], axes=3)
+        out[group] = _function(op)(product if addend is None else product + addend[group])
+
+
+def _pool(op: Op, out: Array, windows: Array, dy: Array | None = None) -> None:
+    if dy is None:
+        out[...] = windows.max(axis=(3, 4))
+        return
+    p, q, r, i, j, n = windows.shape
+    first_maximum = windows.reshape(p, q, r, i * j, n).argmax(axis=3, keepdims=True)  # (p, q, r, 1, n)
+    is_chosen = np.arange(i * j)[:, None] == first_maximum  # (p, q, r, i * j, n)
+    out[...] = np.where(is_chosen, dy[:, :, :, None], 0).reshape(out.shape)
 
 
 def _reduce(op: Op, out: Array, x: Array) -> None:
@@ -126,6 +145,8 @@ def _adam(op: Op, parameter: Array, gradient: Array, mean: Array, square: Array,
 _KERNELS: dict[str, Callable[..., None]] = {
     "map": _map,
     "matmul": _matmul,
+    "conv": _conv,
+    "pool": _pool,
     "reduce": _reduce,
     "gather": _gather,
     "scatter": _scatter,

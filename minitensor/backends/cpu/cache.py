@@ -21,7 +21,8 @@ def default_folder() -> Path | None:
     """
     here = Path(__file__).parent
     digest = hashlib.sha256(numba.__version__.encode())
-    for source in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]):
+    constants = [here.parent / f"{name}.py" for name in ("dtypes", "encoding", "limits", "ops")]
+    for source in sorted([*here.glob("*.py"), *constants]):
         digest.update(source.read_bytes())
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     for root in (numba.config.CACHE_DIR or user_cache, here / "__pycache__"):

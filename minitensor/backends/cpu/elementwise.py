@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from minitensor.backends.cpu.exponentials import exp_log_or_sqrt, sin_or_cos, tanh_float32
+from minitensor.backends.cpu.exponentials import exponential_or_sqrt, sin_or_cos, tanh_float32
 from minitensor.backends.cpu.jit import inlined, pasted
 from minitensor.backends.cpu.lanes import load_up_to, maximum, minimum, store_up_to, tanh
 from minitensor.backends.cpu.staging import F32, F64, I64, is_flat, stage
@@ -48,12 +48,13 @@ FLOOR_DIVIDE, REMAINDER, POWER, FLOOR = function_codes("map", "floor_divide", "r
 SQRT, EXP, LOG, LOG1P, TANH, SIN, COS = function_codes(
     "map", "sqrt", "exp", "log", "log1p", "tanh", "sin", "cos"
 )
+SIGMOID, ERF = function_codes("map", "sigmoid", "erf")
 _SMALL_SIZE = 16  # elements
 # Sets of functions, as masks with a bit for each code.
 _SIMPLE = sum(1 << code for code in (COPY, ADD, SUBTRACT, MULTIPLY))
-_ONE_AT_A_TIME = sum(
-    1 << code
-    for code in (AND, OR, XOR, FLOOR_DIVIDE, REMAINDER, POWER, FLOOR, SQRT, EXP, LOG, LOG1P, SIN, COS)
+_EXPONENTIAL_OR_SQRT = sum(1 << code for code in (EXP, LOG, SIGMOID, ERF, SQRT))
+_ONE_AT_A_TIME = _EXPONENTIAL_OR_SQRT | sum(
+    1 << code for code in (AND, OR, XOR, FLOOR_DIVIDE, REMAINDER, POWER, FLOOR, LOG1P, SIN, COS)
 )
 
 
@@ -107,6 +108,10 @@ def _on_scalars(function: int, a: Scalar, b: Scalar) -> Scalar:
         return convert(math.log(a), a)
     if function == LOG1P:
         return convert(math.log1p(a), a)
+    if function == SIGMOID:
+        return convert(1 / (1 + math.exp(-a)), a)
+    if function == ERF:
+        return convert(math.erf(a), a)
     if function == SQRT:
         return convert(math.sqrt(a), a)
     if function == SIN:
@@ -161,6 +166,24 @@ def _is_direct(operand: Record, dtype: int) -> bool:
     return bool(operand.address == 0 or (operand.ndim == 1 and operand.dtype == dtype))
 
 
+@inlined
+def _is_one_value(operand: Record) -> bool:
+    """Whether it is a number, or a broadcast scalar such as a learning rate."""
+    return bool(operand.address == 0 or (operand.ndim == 1 and operand.strides[0] == 0))
+
+
+@inlined
+def _repeat_one_value(operand: Record, count: int, staged: int, spare: int, zero: Scalar, dtype: int) -> None:
+    values = pointer(staged, zero)
+    if _is_direct(operand, dtype):
+        values[0] = _element(operand, 0, zero, dtype)
+    else:
+        stage(operand, 0, 1, staged, spare, dtype, _INWARD)
+    repeated = splat(values[0])
+    for i in range(0, count, lane_count(values)):
+        store(values, i, repeated)
+
+
 @pasted
 def _map_small(op: Record, zero: Scalar, dtype: int) -> bool:
     """Simple arithmetic on a few elements, without the cost of staging. Returns whether it ran."""
@@ -198,18 +221,17 @@ def _map(op: Record, scratch: int, zero: Scalar, dtype: int) -> int:
             c = pointer(staged, zero)
             if is_flat(operand) and operand.dtype == dtype:
                 c = advance(pointer(operand.address, zero), start)
-            elif operand.address == 0:
-                number = convert(operand.integer, zero) if dtype == I64 else convert(operand.real, zero)
-                for i in range(0, count if start == 0 else 0, lane_count(c)):  # later chunks reuse it
-                    store(c, i, splat(number))
+            elif position > 0 and _is_one_value(operand):
+                if start == 0:  # later chunks reuse it
+                    _repeat_one_value(operand, count, staged, spare, zero, dtype)
             elif position > 0:
                 stage(operand, start, count, staged, spare, dtype, _INWARD)
             # A missing input repeats the last one, so that all three can be loaded.
             out = c if position == 0 else out
             a = c if position <= 1 else a
             b = c if position <= 2 else b
-        if dtype == F32 and function in (EXP, LOG, SQRT):
-            exp_log_or_sqrt(function, pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
+        if dtype == F32 and _EXPONENTIAL_OR_SQRT >> function & 1:
+            exponential_or_sqrt(function, pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
         elif dtype == F32 and function in (SIN, COS):
             sin_or_cos(function, pointer(out, np.float32(0)), pointer(a, np.float32(0)), count)
         elif dtype == F32 and function == TANH:

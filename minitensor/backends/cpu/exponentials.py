@@ -1,4 +1,4 @@
-"""exp, log, sqrt, tanh, sin and cos on float32 vectors, good to a few last places."""
+"""exp, log, sqrt, sigmoid, erf, tanh, sin and cos on float32 vectors, good to a few last places."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from minitensor.backends.cpu.vector import (
 )
 from minitensor.backends.encoding import function_codes
 
-EXP, LOG, SQRT, SIN, COS = function_codes("map", "exp", "log", "sqrt", "sin", "cos")
+EXP, LOG, SIGMOID, ERF, COS = function_codes("map", "exp", "log", "sigmoid", "erf", "cos")
 
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -35,6 +35,8 @@ _LARGEST_ANGLE = 4096
 # tanh(x) / x as a ratio of polynomials in x², highest power first: a minimax fit on [0, 9], good to 2·10⁻⁸.
 _TANH_NUMERATOR = 1.341982438e-08, 2.06612641e-05, 0.003498996159, 0.1338398034, 1.0
 _TANH_DENOMINATOR = 7.804730311e-07, 0.0003291038515, 0.02589020668, 0.4671730182, 1.0
+_ERF_SCALE = 0.3275911
+_ERF_POLYNOMIAL = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 _ROUNDER = 1.5 * 2**23  # a float32 this large has no bits after the point
 
 
@@ -78,6 +80,21 @@ def _log(x: Lanes, zeros: Lanes) -> Lanes:
     if_positive = select(x < math.inf, result, x)
     otherwise = select(x == 0, zeros - math.inf, math.nan)
     return select(x > 0, if_positive, otherwise)
+
+
+@inlined
+def _erf(x: Lanes, zeros: Lanes) -> Lanes:
+    """A Taylor series near 0, and further out formula 7.1.26 of Abramowitz and Stegun, good to 1.5·10⁻⁷."""
+    series = zeros + 1
+    for n in range(6, 0, -1):
+        series = multiply_add(series, x * x * ((1 - 2 * n) / (n * (2 * n + 1))), 1)
+    t = 1 / multiply_add(absolute(x), _ERF_SCALE, 1)
+    polynomial = zeros
+    for coefficient in _ERF_POLYNOMIAL:
+        polynomial = (polynomial + coefficient) * t
+    magnitude = 1 - polynomial * _exp(0 - x * x, zeros)
+    far = select(x < 0, 0 - magnitude, magnitude)
+    return select(absolute(x) < 0.5, x * series * (2 / math.sqrt(math.pi)), far)
 
 
 @inlined
@@ -128,7 +145,7 @@ def tanh_float32(out: Pointer, values: Pointer, count: int) -> None:
 
 
 @helper
-def exp_log_or_sqrt(function: int, out: Pointer, values: Pointer, count: int) -> None:
+def exponential_or_sqrt(function: int, out: Pointer, values: Pointer, count: int) -> None:
     zeros = zeros_for(out)
     for i in range(0, count, lane_count(out)):
         x = load_up_to(values, i, count - i, zeros)
@@ -136,6 +153,10 @@ def exp_log_or_sqrt(function: int, out: Pointer, values: Pointer, count: int) ->
             result = _exp(x, zeros)
         elif function == LOG:
             result = _log(x, zeros)
+        elif function == SIGMOID:
+            result = 1 / (1 + _exp(0 - x, zeros))
+        elif function == ERF:
+            result = _erf(x, zeros)
         else:
             result = sqrt(x)
         store_up_to(out, i, count - i, result)
