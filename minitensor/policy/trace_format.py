@@ -21,7 +21,10 @@ MOST_MULTIPLICATIONS = 2**36  # in the matrix products, for one row
 MOST_INPUTS = 2**20  # beyond one for each constant
 _MOST_AXES = 30
 
-_UNARY = ("copy", "negative", "abs", "sign", "sqrt", "exp", "log", "log1p", "tanh", "sin", "cos", "floor")
+_UNARY = (
+    *("copy", "negative", "abs", "sign", "sqrt", "exp", "log", "log1p"),
+    *("tanh", "sin", "cos", "floor", "sigmoid", "erf"),
+)
 _TERNARY = ("clip", "where", "lerp")
 
 

@@ -4,7 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 import minitensor as mt
-from minitensor.functions import empty
+from minitensor.functions import empty, erf, sigmoid
 from minitensor.rl import Policy
 from minitensor.spaces.actions import BoxActions
 from minitensor.spaces.observations import Observations
@@ -77,6 +77,7 @@ SMOOTH = {
     "powers": in_both_precisions(lambda x: mt.tanh(x) ** 3 + (abs(x) + 1) ** -2.0),
     "logs": in_both_precisions(lambda x: mt.log(mt.exp(x.clip(-9, 9)) + 1) - mt.log1p(x * x)),
     "waves": in_both_precisions(lambda x: mt.sin(3 * x) + mt.cos(x)),
+    "squashes": in_both_precisions(lambda x: sigmoid(2 * x) + erf(x)),
     "bounds": lambda x: mt.maximum(x, x[:, ::-1]) + mt.minimum(x, 0.3) + x.clip(-abs(x[:, :1]), MATRIX[0]),
     "lerp": lambda x: apply("lerp", x, x[:, ::-1], 0.25) + apply("gate", x, x),
     "strides": lambda x: x.reshape(-1, 2, 3).transpose(0, 2, 1)[:, ::-1].reshape(-1, WIDTH),

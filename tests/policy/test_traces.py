@@ -13,6 +13,7 @@ import minitensor as mt
 from minitensor.backends import ops
 from minitensor.policy.export import c_header, onnx_model
 from minitensor.policy.export.standalone import with_int8_weights
+from minitensor.tensor import apply
 from tests.conftest import needs
 from tests.policy.programs import (
     CASES,
@@ -117,14 +118,16 @@ def test_int8_exports_act_as_the_rounded_policy(case, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["sqrt", "exp", "log", "log1p", "tanh", "sin", "cos", "floor"])
+@pytest.mark.parametrize(
+    "name", ["sqrt", "exp", "log", "log1p", "tanh", "sin", "cos", "floor", "sigmoid", "erf"]
+)
 def test_exported_maths_is_accurate_from_tiny_to_large(name, tmp_path):
     sizes = np.geomspace(1e-20, 1e5, 40 * WIDTH)
     batch = np.repeat([*sizes, *-sizes, 0], WIDTH).reshape(-1, WIDTH).astype(np.float32)
     with np.errstate(all="ignore"):
-        expected = getattr(np, name)(batch.astype(np.float64))
+        expected = apply(name, mt.Tensor(batch, "float64")).numpy()
     is_ordinary = np.abs(expected[:, 0]) < 1e6
-    policy = policy_of(getattr(mt, name))
+    policy = policy_of(lambda x: apply(name, x))
     actual = in_c(policy, tmp_path)(batch)
     np.testing.assert_allclose(actual[is_ordinary], expected[is_ordinary], rtol=3e-6, atol=1e-30)
     assert np.isnan(actual[~np.isfinite(expected)]).all()

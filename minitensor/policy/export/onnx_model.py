@@ -200,11 +200,23 @@ class _Graph:
                 u = add("Add", x[0], one)
                 correction = add("Where", add("Less", x[0], one), add("Div", x[0], add("Sub", u, one)), one)
                 return add("Where", add("Equal", u, one), x[0], add("Mul", add("Log", u), correction))
+            case "erf" if dtype != FLOAT32:
+                return self._erf_series(dtype, x[0])
             case "remainder" | "floor_divide":
                 return self._division(function, dtype, *x)
             case "bitwise_and" | "bitwise_or" | "bitwise_xor":
                 return self._bitwise(function.removeprefix("bitwise_").capitalize(), dtype, *x)
         return add(_RENAMED.get(function, function.capitalize()), *x)
+
+    def _erf_series(self, dtype: DType, x: str) -> str:
+        """onnxruntime has Erf only in float32. This is 2 / √π exp(−x²) (x + 2x³/3 + 4x⁵/15 + ...)."""
+        add = self.add
+        x = self._function("clip", dtype, x, self._constant(-6.0), self._constant(6.0))  # erf(6) rounds to 1
+        square = add("Mul", x, x)
+        total = x
+        for n in range(201, 1, -2):  # Horner's rule, on enough terms for x = 6
+            total = add("Add", x, add("Mul", add("Mul", total, square), 2 / n))
+        return add("Mul", add("Mul", total, add("Exp", add("Neg", square))), 2 / np.sqrt(np.pi))
 
     def _division(self, function: str, dtype: DType, a: str, b: str) -> str:
         """As in NumPy, a remainder has the divisor's sign, and an integer divided by 0 gives 0."""
