@@ -38,11 +38,14 @@ from minitensor.functions import (
 )
 from minitensor.gradcheck import gradcheck
 from minitensor.nn.activations import ReLU, Tanh
+from minitensor.nn.convolution import Conv2d
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
 from minitensor.nn.losses import CrossEntropyLoss, HuberLoss, MSELoss
+from minitensor.nn.pooling import AvgPool2d, MaxPool2d
 from minitensor.nn.sequential import MLP, Sequential
+from minitensor.nn.upsample import Upsample
 from minitensor.parameter import Parameter
 from minitensor.random import rand, randint, randn, seed
 from minitensor.state import load, save
@@ -58,18 +61,22 @@ __version__ = "0.1.0"
 
 __all__ = [
     "MLP",
+    "AvgPool2d",
+    "Conv2d",
     "CrossEntropyLoss",
     "HuberLoss",
     "Layer",
     "LayerNorm",
     "Linear",
     "MSELoss",
+    "MaxPool2d",
     "Parameter",
     "ReLU",
     "RemoteEnv",
     "Sequential",
     "Tanh",
     "Tensor",
+    "Upsample",
     "abs",
     "arange",
     "capture",
