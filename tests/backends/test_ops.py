@@ -3,6 +3,8 @@
 On `cpu`, each also runs on two and three threads, which must give the same bits as one.
 """
 
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -57,6 +59,39 @@ class Operand:
         return view.sliced(cuts.get(self.layout, [slice(n) for n in self.shape]))
 
 
+class Strided(Operand):
+    """Random values under any strides: overlapping, zero or negative."""
+
+    def __init__(self, seed, shape, strides, dtype, special=False):
+        reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+        super().__init__(seed, [1 + sum(map(abs, reaches))], dtype, special=special)
+        self.shape, self.strides = tuple(shape), tuple(strides)
+        self.offset = MARGIN - sum(reach for reach in reaches if reach < 0)
+        if dtype == dtypes.UINT8:
+            self.memory[::7] = 255  # negative, if it were read as signed
+
+    def on(self, backend):
+        return View(recording.constant(backend, self.memory).buffer, self.shape, self.strides, self.offset)
+
+
+def scrambled_strides(random, shape, keeps_last):
+    """Strides under which no elements overlap, with the axes in any order, spaced out or reversed."""
+    free_axes = len(shape) - keeps_last
+    strides = [1] * len(shape)
+    step = shape[-1] if keeps_last else 1
+    order = random.permutation(free_axes) if random.random() < 0.6 else reversed(range(free_axes))
+    for axis in order:
+        step += int(random.random() < 0.2)
+        strides[axis] = -step if random.random() < 0.2 else step
+        step *= shape[axis]
+    return strides
+
+
+def scrambled(seed, shape, dtype, keeps_last=True, special=False):
+    strides = scrambled_strides(np.random.default_rng(seed), shape, keeps_last)
+    return Strided(seed, shape, strides, dtype, special)
+
+
 def outcome(backend, replayed, kind, function, dtype, outputs, inputs, threads=None):
     """Each operand's whole buffer after the op."""
     views = {id(x): x.on(backend) for x in (*outputs, *inputs) if isinstance(x, Operand)}
@@ -73,7 +108,7 @@ def outcome(backend, replayed, kind, function, dtype, outputs, inputs, threads=N
 
 @pytest.fixture
 def check(backend):
-    def compare(*op, terms=1):
+    def compare(*op, terms=1, scale=1):
         actual = outcome(selection.named(backend), True, *op)
         for threads in (2, 3) if backend == "cpu" else ():
             np.testing.assert_equal(outcome(selection.named(backend), True, *op, threads), actual)
@@ -82,7 +117,7 @@ def check(backend):
                 np.testing.assert_array_equal(got, expected)
                 continue
             tolerance = 4e-6 if dtypes.FLOAT32 in (op[2], expected.dtype) else 1e-13
-            np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance * terms**0.5)
+            np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance * terms**0.5 * scale)
 
     return compare
 
@@ -90,7 +125,7 @@ def check(backend):
 def arity(function):
     if function in ("clip", "where", "lerp"):
         return 3
-    unary = ("copy", "negative", "abs", "sign", "sqrt", "exp", "log", "log1p", "tanh", "sin", "cos", "floor")
+    unary = {"copy", "negative", "abs", "sign", *ops.FLOAT_ONLY} - {"divide", "power"}
     return 1 if function in unary else 2
 
 
@@ -181,6 +216,121 @@ def test_a_nan_weight_surfaces_even_against_zeros(check, function, rows, depth, 
     check("matmul", function, dtypes.FLOAT32, [out], [x, weights, out])
 
 
+# The lengths of a conv's rows or terms. Their products lie around the sizes of tiles and panels.
+THREE_AXES = st.sampled_from(
+    [
+        (1, 1, 1),
+        (1, 1, 5),
+        (3, 1, 1),
+        (1, 7, 1),
+        (3, 3, 1),
+        (2, 2, 8),
+        (3, 1, 11),
+        (3, 3, 7),
+        (5, 13, 1),
+        (2, 3, 17),
+    ]
+)
+LONG_THREE_AXES = st.one_of(THREE_AXES, THREE_AXES, st.sampled_from([(3, 3, 64), (1, 1, 257), (5, 11, 19)]))
+
+
+def check_conv(check, function, a, b, addend_form, seed):
+    dtype = b.memory.dtype
+    shape = (*a.shape[:4], b.shape[-1])
+    out = scrambled(seed + 2, shape, dtype)
+    addends = {
+        "none": [],
+        "bias": [Strided(seed + 3, shape, (shape[-1], 0, 0, 0, 1), dtype)],
+        "whole": [scrambled(seed + 3, shape, dtype)],
+        "out": [out],
+    }
+    scale = 255 if a.memory.dtype == dtypes.UINT8 else 2
+    terms = np.prod(a.shape[4:])
+    check("conv", function, dtype, [out], [a, b, *addends[addend_form]], terms=terms, scale=scale)
+
+
+ADDEND_FORMS = st.sampled_from(["none", "bias", "whole", "out"])
+
+
+@pytest.mark.parametrize("function", ops.FUNCTIONS["conv"])
+@settings(max_examples=50)
+@given(data=st.data(), groups=st.integers(1, 3), n=LENGTHS, dtype=FLOATS, addend=ADDEND_FORMS, seed=SEEDS)
+def test_conv_under_any_strides(check, function, data, groups, n, dtype, addend, seed):
+    rows, terms = data.draw(st.permutations([data.draw(THREE_AXES), data.draw(LONG_THREE_AXES)]))
+    random = np.random.default_rng(seed)
+    a_strides = random.choice([0, 1, 1, -1, 2, 3, -5, 17, 40], 7).tolist()
+    a_dtype = data.draw(st.sampled_from([dtype, dtype, dtypes.UINT8]))
+    a = Strided(seed, (groups, *rows, *terms), a_strides, a_dtype)
+    b = scrambled(seed + 1, (groups, *terms, n), dtype, keeps_last=data.draw(st.booleans()))
+    if data.draw(st.booleans()):  # one filter for all the groups
+        b.strides = (0, *b.strides[1:])
+    check_conv(check, function, a, b, addend, seed)
+
+
+@pytest.mark.parametrize("product", ["forward", "weight gradient"])
+@settings(max_examples=40)
+@given(
+    rows=st.sampled_from([(1, 1, 1), (1, 5, 7), (3, 4, 4), (2, 9, 13), (7, 6, 25)]),
+    kernel=st.sampled_from([(1, 1), (3, 3), (2, 5), (4, 4)]),
+    channels=st.sampled_from([1, 3, 4, 16, 33]),
+    stride=st.integers(1, 3),
+    channels_are_last=st.booleans(),
+    n=LENGTHS,
+    dtype=FLOATS,
+    is_uint8=st.booleans(),
+    addend=ADDEND_FORMS,
+    seed=SEEDS,
+)
+def test_conv_over_an_images_windows(
+    check, product, rows, kernel, channels, stride, channels_are_last, n, dtype, is_uint8, addend, seed
+):
+    height, width = (stride * (places - 1) + size for places, size in zip(rows[1:], kernel, strict=True))
+    down, right, deeper = (width * channels, channels, 1) if channels_are_last else (width, 1, height * width)
+    row_strides = (height * width * channels, stride * down, stride * right)
+    terms, term_strides = (*kernel, channels), (down, right, deeper)
+    if product == "weight gradient":
+        rows, row_strides, terms, term_strides = terms, term_strides, rows, row_strides
+    a = Strided(
+        seed, (1, *rows, *terms), (0, *row_strides, *term_strides), dtypes.UINT8 if is_uint8 else dtype
+    )
+    check_conv(check, "identity", a, Operand(seed + 1, (1, *terms, n), dtype), addend, seed)
+
+
+@pytest.mark.parametrize("function", ops.FUNCTIONS["conv"])
+@pytest.mark.parametrize("holder", ["a", "b"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_nan_in_a_conv_reaches_its_own_outputs_and_no_others(check, function, holder, bad):
+    a = Operand(0, (2, 1, 5, 7, 3, 3, 5), dtypes.FLOAT32, density=0.5)
+    b = Operand(1, (2, 3, 3, 5, 37), dtypes.FLOAT32, density=0.5)
+    memory = {"a": a, "b": b}[holder].memory
+    memory[: MARGIN + 1] = memory[-MARGIN - 1 :] = memory[1000] = bad
+    check_conv(check, function, a, b, "bias", seed=0)
+
+
+@pytest.mark.parametrize("function", ops.FUNCTIONS["pool"])
+@settings(max_examples=50)
+@given(
+    places=THREE_AXES,
+    window=st.sampled_from([(1, 1), (2, 2), (3, 3), (1, 4), (5, 2)]),
+    n=LENGTHS,
+    dtype=FLOATS,
+    values=st.sampled_from(["distinct", "tied", "special", "all -inf"]),
+    seed=SEEDS,
+)
+def test_pool(check, function, places, window, n, dtype, values, seed):
+    strides = n * np.random.default_rng(seed).choice([0, 1, 1, 2, -1, 7, 20], 5)
+    windows = Strided(seed, (*places, *window, n), (*strides.tolist(), 1), dtype, special=values == "special")
+    if values == "tied":
+        windows.memory = np.round(windows.memory)
+    elif values == "all -inf":
+        windows.memory[...] = -np.inf
+    pooled = scrambled(seed + 1, (*places, n), dtype, special=values == "special")
+    if function == "max":
+        check("pool", function, dtype, [pooled], [windows])
+    else:
+        check("pool", function, dtype, [scrambled(seed + 2, windows.shape, dtype)], [windows, pooled])
+
+
 @pytest.mark.parametrize("function", ops.FUNCTIONS["reduce"])
 @settings(max_examples=40)
 @given(
@@ -239,6 +389,20 @@ def test_tanh_is_accurate_to_a_few_last_places(backend, dtype):
     np.testing.assert_allclose(got[MARGIN:-MARGIN], np.tanh(x), rtol=6 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("function", ["sigmoid", "erf"])
+@pytest.mark.parametrize("dtype", [dtypes.FLOAT32, dtypes.FLOAT64])
+def test_sigmoid_and_erf_are_accurate_near_zero_and_in_the_tails(backend, function, dtype):
+    small = np.geomspace(1e-30, 80, 1000)
+    x = np.concatenate([small, -small, np.linspace(-6, 6, 1001), [1e30, -1e30, np.inf, -np.inf, np.nan]])
+    x = x.astype(dtype)
+    out, values = Operand(0, x.shape, dtype), Operand(0, x.shape, dtype, values=x)
+    got, _ = outcome(selection.named(backend), True, "map", function, dtype, [out], [values])
+    exact = x.astype(np.float64)
+    with np.errstate(over="ignore"):
+        expected = 1 / (1 + np.exp(-exact)) if function == "sigmoid" else list(map(math.erf, exact))
+    np.testing.assert_allclose(got[MARGIN:-MARGIN], expected, rtol=8 * np.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("function", ["exp", "log", "sqrt"])
 def test_float32_functions_are_accurate_over_their_whole_range(backend, function):
     edges = [0, -0.0, -1, np.inf, -np.inf, np.nan, 3.4e38, -200, 200, 88.72]
@@ -267,7 +431,8 @@ def test_float32_sines_are_accurate_at_any_angle(backend, function):
 
 
 def test_every_kind_of_op_has_a_test_here():
-    assert set(ops.FUNCTIONS) == {"map", "matmul", "reduce", "gather", "scatter", "random", "sgd", "adam"}
+    tested = {"map", "matmul", "conv", "pool", "reduce", "gather", "scatter", "random", "sgd", "adam"}
+    assert set(ops.FUNCTIONS) == tested
 
 
 def test_a_long_float32_sum_does_not_drift(backend):

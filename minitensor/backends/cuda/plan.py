@@ -69,6 +69,19 @@ def _matmul_parts(op: Op, threads: int) -> int:
     return _fold_parts(out.size, k_stride == 1, threads)
 
 
+def _conv_parts(op: Op) -> int:
+    """A part for each tile of each group."""
+    groups, p, q, r, n = op.outputs[0].shape
+    return groups * divide_up(p * q * r, TILE) * divide_up(n, TILE)
+
+
+def _pool_parts(op: Op, threads: int) -> int:
+    """A thread for each window and channel."""
+    _, windows, *_ = op.views()
+    p, q, r, _, _, n = windows.shape
+    return divide_up(p * q * r * n, threads)
+
+
 def parts_of(op: Op, threads: int) -> int:
     """How many blocks to give an op. This decides its speed, never its result."""
     out = op.outputs[0]
@@ -76,6 +89,10 @@ def parts_of(op: Op, threads: int) -> int:
         parts = _elementwise_parts(out.size, threads)
     elif op.kind == "matmul":
         parts = _matmul_parts(op, threads)
+    elif op.kind == "conv":
+        parts = _conv_parts(op)
+    elif op.kind == "pool":
+        parts = _pool_parts(op, threads)
     elif op.kind == "reduce":
         parts = _fold_parts(out.size, out.shape[1] == 1, threads)
     elif op.kind == "scatter" and isinstance(op.inputs[0], View):

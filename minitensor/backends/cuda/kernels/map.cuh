@@ -78,6 +78,8 @@ template <class T> __device__ __noinline__ T long_function(int function, T a, T 
     case MAP_SIN: return sin(a);
     case MAP_COS: return cos(a);
     case MAP_FLOOR: return floor(a);
+    case MAP_SIGMOID: return 1 / (1 + exp(-a));
+    case MAP_ERF: return erf(a);
     default: return divide_down(a, b, function == MAP_REMAINDER);
   }
 }

@@ -53,17 +53,34 @@ __device__ inline int item_bytes(i64 dtype) {
   return 1;
 }
 
-// Where the element at a row-major position lies. 64-bit division is slow, so it is the last resort.
-__device__ inline i64 offset_of(const Operand& operand, i64 position) {
+// Neighbouring axes of an operand, from `first` to `last` inclusive.
+struct Axes {
+  int first;
+  int last;
+};
+
+__device__ inline i64 length_of(const Operand& operand, Axes axes) {
+  i64 length = 1;
+  for (int axis = axes.first; axis <= axes.last; ++axis) length *= operand.shape[axis];
+  return length;
+}
+
+// The offset of a row-major position along some axes. 64-bit division is slow, so it is the last resort.
+__device__ inline i64 offset_along(const Operand& operand, Axes axes, i64 position) {
   i64 offset = 0;
-  for (int axis = int(operand.ndim) - 1; axis > 0; --axis) {
+#pragma unroll 1
+  for (int axis = axes.last; axis > axes.first; --axis) {
     i64 length = operand.shape[axis];
     bool needs_64_bits = (position | length) >> 32;
     i64 outer = needs_64_bits ? position / length : unsigned(position) / unsigned(length);
     offset += (position - outer * length) * operand.strides[axis];
     position = outer;
   }
-  return offset + position * operand.strides[0];
+  return offset + position * operand.strides[axes.first];
+}
+
+__device__ inline i64 offset_of(const Operand& operand, i64 position) {
+  return offset_along(operand, {0, int(operand.ndim) - 1}, position);
 }
 
 template <class T> __device__ inline bool is_nan(T value) { return value != value; }
@@ -73,5 +90,6 @@ template <class T> __device__ inline T maximum(T a, T b) { return is_nan(a) || b
 template <class T> __device__ inline T minimum(T a, T b) { return is_nan(a) || a < b ? a : b; }
 
 // Shared memory, which the kinds of op take turns to use.
-constexpr int SCRATCH_BYTES = 2 * TILE * (TILE * 8 + 16);  // the most is two padded float64 tiles of matmul
+constexpr int TILES_BYTES = 2 * TILE * (TILE * 8 + 16);    // two padded float64 tiles
+constexpr int SCRATCH_BYTES = TILES_BYTES + 6 * TILE * 8;  // conv needs the most: those, and its offsets
 static_assert(SCRATCH_BYTES >= THREADS * 16, "a fold needs 16 bytes for each thread");

@@ -1,6 +1,7 @@
 // Running a stage: tasks from ops that do not depend on each other, a block for each.
 
-__device__ inline void run_task(Task task, Fault* fault) {
+// A call, so that it is compiled once for both kernels, and the persistent loop takes none of its registers.
+__device__ __noinline__ void run_task(Task task, Fault* fault) {
   __shared__ Instruction op;
   __shared__ __align__(16) char scratch[SCRATCH_BYTES];
   __syncthreads();  // the block's last task has finished with both
@@ -19,6 +20,8 @@ __device__ inline void run_task(Task task, Fault* fault) {
       if (dtype == INT64) return reduce<i64>(op, task, scratch);
       return is_float32 ? reduce<float>(op, task, scratch) : reduce<double>(op, task, scratch);
     case KIND_MATMUL: return is_float32 ? matmul<float>(op, task, scratch) : matmul<double>(op, task, scratch);
+    case KIND_CONV: return is_float32 ? conv<float>(op, task, scratch) : conv<double>(op, task, scratch);
+    case KIND_POOL: return is_float32 ? pool<float>(op, task) : pool<double>(op, task);
     case KIND_GATHER: return gather(op, task, fault);
     case KIND_SCATTER: return scatter(op, task, fault);
     case KIND_RANDOM: return is_float32 ? random_draws<float>(op, task) : random_draws<double>(op, task);
