@@ -46,6 +46,7 @@ from minitensor.nn.losses import CrossEntropyLoss, HuberLoss, MSELoss
 from minitensor.nn.pooling import AvgPool2d, MaxPool2d
 from minitensor.nn.sequential import MLP, Sequential
 from minitensor.nn.upsample import Upsample
+from minitensor.padding import pad
 from minitensor.parameter import Parameter
 from minitensor.random import rand, randint, randn, seed
 from minitensor.state import load, save
@@ -98,6 +99,7 @@ __all__ = [
     "ones",
     "ones_like",
     "optim",
+    "pad",
     "rand",
     "randint",
     "randn",

@@ -49,7 +49,7 @@ def ones_like(tensor: Tensor) -> Tensor:
 
 
 def _full_like(tensor: Tensor, value: int) -> Tensor:
-    view = recording.allocate(tensor.view.buffer.backend, tensor.shape, tensor.dtype)
+    view = dispatch.allocate_like(tensor.view, tensor.shape, tensor.dtype)
     return wrap(dispatch.assign(view, value))
 
 

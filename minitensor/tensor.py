@@ -205,7 +205,8 @@ class Tensor:
 
     def astype(self, dtype: Any) -> Tensor:
         """A copy in another dtype."""
-        return wrap(dispatch.copy(self.view, dtypes.parse(dtype)))
+        out = dispatch.allocate_like(self.view, self.shape, dtypes.parse(dtype))
+        return wrap(dispatch.assign(out, self.view))
 
     def reshape(self, *shape: ShapeLike) -> Tensor:
         """The same elements under another shape, in which one length may be −1."""

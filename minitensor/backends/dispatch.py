@@ -11,7 +11,7 @@ import numpy as np
 from minitensor.backends import dtypes, ops, recording
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import BOOL, FLOAT64, INT64, Array, DType
-from minitensor.backends.memory import Shape, View
+from minitensor.backends.memory import CHANNELS_FIRST, CHANNELS_LAST, Shape, View
 from minitensor.backends.ops import Op, Operand
 from minitensor.backends.recording import allocate, constant, emit, identity
 
@@ -26,12 +26,30 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         raise ValueError(f"shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
 
 
+def allocate_like(view: View, shape: Shape, dtype: DType) -> View:
+    """Uninitialised memory that is channels-last if `view` is, and row-major otherwise."""
+    if not view.channels_last:
+        return allocate(view.buffer.backend, shape, dtype)
+    n, c, h, w = shape
+    return allocate(view.buffer.backend, (n, h, w, c), dtype).permuted(CHANNELS_FIRST)
+
+
+def _with_channels_last(view: View) -> View:
+    """An operand that broadcasts to (N, C, H, W), as one that broadcasts to (N, H, W, C)."""
+    missing_axes = [None] * (4 - len(view.shape))
+    return view.sliced(missing_axes).permuted(CHANNELS_LAST) if view.shape else view
+
+
 def map_into(out: View, function: str, dtype: DType, *inputs: Operand) -> View:
     """out = function(inputs), computed in `dtype`. Inputs may overlap `out` in any way."""
     inputs = tuple(
         copy(x) if isinstance(x, View) and x.buffer is out.buffer and x != out else x for x in inputs
     )
-    emit(Op("map", function, dtypes.arithmetic(dtype), (out,), inputs))
+    target = out
+    if out.channels_last:  # kernels are fastest when the axes come in the order of memory
+        target = _with_channels_last(out)
+        inputs = tuple(_with_channels_last(x) if isinstance(x, View) else x for x in inputs)
+    emit(Op("map", function, dtypes.arithmetic(dtype), (target,), inputs))
     return out
 
 
@@ -39,7 +57,9 @@ def map_new(result: DType, function: str, dtype: DType, *inputs: Operand) -> Vie
     """function(inputs), computed in `dtype`, in a new view of dtype `result`."""
     views = [x for x in inputs if isinstance(x, View)]
     shape = broadcast_shapes(*[view.shape for view in views])
-    return map_into(allocate(views[0].buffer.backend, shape, result), function, dtype, *inputs)
+    full = next((view for view in views if view.shape == shape), None)
+    out = allocate_like(full, shape, result) if full else allocate(views[0].buffer.backend, shape, result)
+    return map_into(out, function, dtype, *inputs)
 
 
 def assign(out: View, source: Operand) -> View:
@@ -53,6 +73,7 @@ def assign(out: View, source: Operand) -> View:
 
 
 def copy(view: View, dtype: DType | None = None) -> View:
+    """The same values in row-major memory of their own."""
     out = allocate(view.buffer.backend, view.shape, view.dtype if dtype is None else dtype)
     return assign(out, view)
 
@@ -129,6 +150,17 @@ def matmul(a: View, b: View) -> View:
 
 def reduce(function: str, view: View, axes: Sequence[int]) -> View:
     """Reduce over sorted, non-negative `axes`, which are dropped from the shape."""
+    kept = [axis for axis in range(len(view.shape)) if axis not in axes]
+    # Images are reduced as they lie in memory, except for a flat argmax, which counts in row-major order.
+    if view.channels_last and not (function.startswith("arg") and len(axes) > 1):
+        moved = sorted(CHANNELS_FIRST[axis] for axis in axes)
+        kept_in_memory = [axis for axis in CHANNELS_LAST if axis in kept]
+        result = _reduce(function, view.permuted(CHANNELS_LAST), moved)
+        return result.permuted([kept_in_memory.index(axis) for axis in kept])
+    return _reduce(function, view, axes)
+
+
+def _reduce(function: str, view: View, axes: Sequence[int]) -> View:
     kept = [axis for axis in range(len(view.shape)) if axis not in axes]
     before = [axis for axis in kept if axes and axis < axes[0]]
     after = kept[len(before) :]

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
+# Images are (N, C, H, W) to the user, and kernels prefer (N, H, W, C). These orders of axes convert.
+CHANNELS_LAST = (0, 2, 3, 1)
+CHANNELS_FIRST = (0, 3, 1, 2)
+
 
 class RunCount:
     """How many times a recording has been replayed."""
@@ -98,6 +102,14 @@ class View(NamedTuple):
     @property
     def contiguous(self) -> bool:
         return self.size <= 1 or self.collapsed().strides == (1,)
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether it is a batch of images, (N, C, H, W), in which a pixel's channels lie closest together."""
+        if len(self.shape) != 4 or self.shape[1] < 2:
+            return False
+        pixel_strides = [abs(self.strides[axis]) for axis in (2, 3) if self.shape[axis] > 1]
+        return 0 < self.strides[1] < min(pixel_strides, default=0)
 
     def over(self, memory: Array) -> Array:
         """This view as a NumPy array, given its buffer's bytes."""

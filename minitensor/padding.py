@@ -1,0 +1,62 @@
+"""NumPy's `pad`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minitensor.backends import dispatch
+from minitensor.checks import unknown
+from minitensor.tensor import Tensor, as_tensor, wrap
+
+MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+    """`x` with a border: of `constant_values`, or of its own elements in the other modes.
+
+    `pad_width` and `constant_values` are a number, a (before, after) pair, or such a pair for each axis.
+    """
+    x = as_tensor(x)
+    if mode not in MODES:
+        raise unknown("padding mode", mode, MODES)
+    widths = _pairs("pad_width", pad_width, x.ndim)
+    if not all(isinstance(width, int | np.integer) and width >= 0 for pair in widths for width in pair):
+        raise ValueError(f"pad_width holds whole numbers that are not negative, got {pad_width!r}")
+    values = _pairs("constant_values", constant_values, x.ndim)
+
+    inside = [slice(int(before), int(before) + n) for (before, _), n in zip(widths, x.shape, strict=True)]
+    shape = tuple(part.stop + int(after) for part, (_, after) in zip(inside, widths, strict=True))
+    padded = wrap(dispatch.allocate_like(x.view, shape, x.dtype))
+    padded[(*inside, ...)] = x
+
+    # The axes are padded in turn, so each one's border includes the corners with the earlier ones.
+    for axis, length in enumerate(x.shape):
+        if shape[axis] == length:
+            continue
+        grown = padded[(*[slice(None)] * (axis + 1), *inside[axis + 1 :])]
+        rows = grown.transpose(axis, *range(axis), *range(axis + 1, x.ndim))
+        borders = (slice(inside[axis].start), slice(inside[axis].stop, None))
+        if mode == "constant":
+            for border, value in zip(borders, values[axis], strict=True):
+                rows[border] = value
+        elif length == 0:
+            raise ValueError(f"cannot pad the empty axis {axis} of shape {x.shape} in mode {mode!r}")
+        else:
+            sources = np.pad(np.arange(length), widths[axis], mode)  # type: ignore[call-overload]
+            for border in borders:
+                rows[border] = rows[inside[axis]][sources[border]]
+    return padded
+
+
+def _pairs(name: str, given: Any, ndim: int) -> Any:
+    """A (before, after) pair for each axis."""
+    if isinstance(given, Tensor) and name == "constant_values" and not given.shape:
+        return [(given, given)] * ndim  # under `capture`, a float argument is a tensor
+    try:
+        return np.broadcast_to(np.array(given, object), (ndim, 2)).tolist()
+    except ValueError:
+        raise ValueError(
+            f"{name} is a number, a (before, after) pair, or a pair for each of {ndim} axes; got {given!r}"
+        ) from None
