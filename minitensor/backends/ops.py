@@ -20,8 +20,8 @@ An output overlaps an input exactly or not at all, and is never empty. `referenc
 Its `a` is a view of an image's overlapping windows, so strides alone say what a convolution's geometry is.
 `a` may be uint8. `a` and `b` may have any strides; `out` and `addend` need only a contiguous last axis.
 
-`pool`'s "max_gradient" has the inputs `windows` and dy (p, q, r, n), and an output of the windows' shape: dy at
-each window's first maximum, and 0 elsewhere. Every operand of a `pool` needs only a contiguous last axis.
+`pool`'s "max_gradient" has the inputs `windows` and dy (p, q, r, n), and an output of the windows' shape:
+dy at each window's first maximum, and 0 elsewhere. A `pool`'s operands need only a contiguous last axis.
 """
 
 from __future__ import annotations

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from minitensor.backends.memory import Buffer, View
-from minitensor.backends.ops import Op, Operand
+from minitensor.backends.ops import FUNCTIONS, Op, Operand
 
 
 def drop_unused(ops: Sequence[Op], results: Collection[Buffer]) -> list[Op]:
@@ -25,10 +25,10 @@ def drop_unused(ops: Sequence[Op], results: Collection[Buffer]) -> list[Op]:
 
 
 def _has_dense_rows(operand: View, like: View) -> bool:
-    """Whether `operand`, broadcast to the matrix `like`, has its dtype and contiguous rows."""
+    """Whether `operand`, broadcast to `like`, has its dtype and contiguous rows."""
     if operand.dtype != like.dtype:
         return False
-    return like.shape[1] == 1 or operand.broadcast(like.shape).strides[1] == 1
+    return like.shape[-1] == 1 or operand.broadcast(like.shape).strides[-1] == 1
 
 
 def _is_zero(operand: Operand) -> bool:
@@ -51,8 +51,8 @@ def _merged(first: Op, second: Op) -> Op | None:
     if first.function == "less" and _is_zero(first.inputs[0]) and second.function == "multiply":
         return Op("map", "gate", first.dtype, (out,), (others[0], first.inputs[1]))
 
-    # Everything else folds into a matmul that has no function yet.
-    if first.kind != "matmul" or first.function != "identity" or not _has_dense_rows(out, link):
+    # Everything else folds into a product that has no function yet.
+    if first.kind not in ("matmul", "conv") or first.function != "identity" or not _has_dense_rows(out, link):
         return None
     if second.function == "copy":
         return first._replace(outputs=(out,))
@@ -60,12 +60,12 @@ def _merged(first: Op, second: Op) -> Op | None:
     if not has_addend and others and isinstance(extra := others[0], View):
         adds = second.function == "add"
         gates = second.function == "gate" and second.inputs[0] == link and extra.buffer is not out.buffer
-        if (adds or gates) and _has_dense_rows(extra, link):
-            function = "identity" if adds else "gate"
-            return Op("matmul", function, first.dtype, (out,), (*first.inputs, extra.broadcast(out.shape)))
+        function = "identity" if adds else "gate"
+        if (adds or gates) and function in FUNCTIONS[first.kind] and _has_dense_rows(extra, link):
+            return Op(first.kind, function, first.dtype, (out,), (*first.inputs, extra.broadcast(out.shape)))
     if second.function == "maximum" and _is_zero(others[0]):
         return first._replace(function="relu", outputs=(out,))
-    if second.function == "tanh":
+    if second.function == "tanh" and "tanh" in FUNCTIONS[first.kind]:
         return first._replace(function="tanh", outputs=(out,))
     return None
 

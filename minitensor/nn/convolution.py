@@ -219,7 +219,7 @@ def _batch_parts(windows: Tensor) -> int:
 
 
 class _Phase(NamedTuple):
-    """Along one axis, the pixels that lie a whole number of strides apart meet the same taps of the kernel."""
+    """Along one axis, pixels that lie a whole number of strides apart meet the same taps of the kernel."""
 
     pixels: slice  # of x
     taps: slice  # of the kernel, flipped

@@ -49,7 +49,7 @@ class _Pool(Layer):
         stride = self.stride[axis]
         next_start = self.window.places(axis, length + 2 * margin) * stride - margin
         overhang = next_start + self.window.span(axis) - length - margin
-        if self.ceil_mode and 0 <= next_start + margin and next_start < length and overhang < stride:
+        if self.ceil_mode and next_start + margin >= 0 and next_start < length and overhang < stride:
             return margin, margin + overhang
         return margin, margin
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from minitensor.backends import ops
-from minitensor.backends.cpu.exponentials import COS, LOG, SQRT, exp_log_or_sqrt, sin_or_cos
+from minitensor.backends.cpu.exponentials import COS, LOG, SQRT, exponential_or_sqrt, sin_or_cos
 from minitensor.backends.cpu.jit import inlined
 from minitensor.backends.cpu.staging import F32
 from minitensor.backends.cpu.vector import Pointer, Record, advance, pointer
@@ -49,10 +49,10 @@ def _normal_float32(out: Pointer, count: int, key: np.uint64, first: np.uint64, 
         out[i] = u
         angles[i] = (v - 0.5) * math.tau
         rounding[i] = u / np.float32(u) - 1
-    exp_log_or_sqrt(LOG, out, out, count)
+    exponential_or_sqrt(LOG, out, out, count)
     for i in range(count):
         out[i] = np.float32(-2) * (out[i] + rounding[i])
-    exp_log_or_sqrt(SQRT, out, out, count)
+    exponential_or_sqrt(SQRT, out, out, count)
     sin_or_cos(COS, angles, angles, count)
     for i in range(count):
         out[i] *= -angles[i]  # the angle was 2πv − π, which negates the cosine

@@ -173,6 +173,12 @@ def _is_one_value(operand: Record) -> bool:
 
 
 @inlined
+def _repeats_every_chunk(operand: Record) -> bool:
+    """Whether it is a broadcast row, such as a bias, that fits a whole number of times in a chunk."""
+    return bool(operand.ndim == 2 and operand.strides[0] == 0 and CHUNK % operand.shape[1] == 0)
+
+
+@inlined
 def _repeat_one_value(operand: Record, count: int, staged: int, spare: int, zero: Scalar, dtype: int) -> None:
     values = pointer(staged, zero)
     if _is_direct(operand, dtype):
@@ -224,7 +230,7 @@ def _map(op: Record, scratch: int, zero: Scalar, dtype: int) -> int:
             elif position > 0 and _is_one_value(operand):
                 if start == 0:  # later chunks reuse it
                     _repeat_one_value(operand, count, staged, spare, zero, dtype)
-            elif position > 0:
+            elif position > 0 and (start == 0 or not _repeats_every_chunk(operand)):
                 stage(operand, start, count, staged, spare, dtype, _INWARD)
             # A missing input repeats the last one, so that all three can be loaded.
             out = c if position == 0 else out

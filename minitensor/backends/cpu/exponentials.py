@@ -23,7 +23,7 @@ from minitensor.backends.cpu.vector import (
 )
 from minitensor.backends.encoding import function_codes
 
-EXP, LOG, SIGMOID, ERF, COS = function_codes("map", "exp", "log", "sigmoid", "erf", "cos")
+EXP, LOG, SQRT, SIGMOID, ERF, COS = function_codes("map", "exp", "log", "sqrt", "sigmoid", "erf", "cos")
 
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH

@@ -17,7 +17,18 @@ import numpy as np
 from numba import types
 
 from minitensor.backends import encoding
-from minitensor.backends.cpu import draws, elementwise, jit, loops, matmul, optimisers, reduction, rows
+from minitensor.backends.cpu import (
+    convolution,
+    draws,
+    elementwise,
+    jit,
+    loops,
+    matmul,
+    optimisers,
+    pooling,
+    reduction,
+    rows,
+)
 from minitensor.backends.dtypes import Array
 from minitensor.backends.ops import Op
 
@@ -29,6 +40,7 @@ _PAGE_WORDS = 512
 _KERNELS = (
     *(elementwise.map_float32, elementwise.map_float64, elementwise.map_int64),
     *(matmul.matmul_float32, matmul.matmul_float64),
+    *(convolution.conv_float32, convolution.conv_float64, pooling.pool_float32, pooling.pool_float64),
     *(reduction.reduce_float32, reduction.reduce_float64, reduction.reduce_int64),
     *(rows.gather, rows.scatter, draws.random),
     *(optimisers.sgd_float32, optimisers.sgd_float64, optimisers.adam_float32, optimisers.adam_float64),
@@ -74,7 +86,9 @@ def aligned_words(count: int) -> Array:
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.words = aligned_words(max(elementwise.SCRATCH_BYTES, matmul.SCRATCH_BYTES) // 8)
+        self.words = aligned_words(
+            max(kind.SCRATCH_BYTES for kind in (elementwise, matmul, convolution)) // 8
+        )
         self.address: int = self.words.ctypes.data
 
 

@@ -11,7 +11,8 @@ from numba import types
 
 from minitensor.backends import dtypes, encoding
 from minitensor.backends.cpu.jit import inlined, pasted, shared
-from minitensor.backends.cpu.vector import Pointer, Record, Scalar, advance, pointer
+from minitensor.backends.cpu.lanes import load_up_to, store_up_to
+from minitensor.backends.cpu.vector import Pointer, Record, Scalar, advance, lane_count, pointer, splat, store
 
 F32, F64, I64, I32, U8, BOOL = range(len(dtypes.ALL))
 ITEM_BYTES = tuple(dtype.itemsize for dtype in dtypes.ALL)
@@ -29,6 +30,24 @@ def _row_offset(operand: Record, row: int) -> int:
     return int(offset + row * operand.strides[0])
 
 
+@shared(types.none(_OPERAND, *[types.int64] * 3, types.CPointer(types.int64)))
+def write_offsets(operand: Record, axis: int, first: int, count: int, offsets: Pointer) -> None:
+    """The offsets of `count` positions, from `first` on, in row-major order over three axes from `axis`."""
+    rest, k = divmod(first, operand.shape[axis + 2])
+    i, j = divmod(rest, operand.shape[axis + 1])
+    for at in range(count):
+        offsets[at] = (
+            i * operand.strides[axis] + j * operand.strides[axis + 1] + k * operand.strides[axis + 2]
+        )
+        k += 1
+        if k == operand.shape[axis + 2]:
+            k = 0
+            j += 1
+            if j == operand.shape[axis + 1]:
+                j = 0
+                i += 1
+
+
 @inlined
 def _move(staged: Pointer, step: int, strided: Pointer, stride: int, count: int, outward: int) -> None:
     source, source_step, target, target_step = (
@@ -36,6 +55,20 @@ def _move(staged: Pointer, step: int, strided: Pointer, stride: int, count: int,
     )
     for i in range(count):
         target[i * target_step] = source[i * source_step]
+
+
+@inlined
+def _move_in_vectors(staged: Pointer, strided: Pointer, stride: int, count: int, outward: int) -> None:
+    """`_move`, for a stride of 1, or of 0 when reading. A short row is then a few instructions."""
+    source, target = (staged, strided) if outward else (strided, staged)
+    values = splat(source[0])
+    for i in range(0, count, lane_count(staged)):
+        if stride:
+            values = load_up_to(source, i, count - i, values)
+        if outward:
+            store_up_to(target, i, count - i, values)
+        else:
+            store(target, i, values)  # scratch has room after the end, and the next row overwrites it
 
 
 @pasted
@@ -53,17 +86,26 @@ def _copy_strided(operand: Record, start: int, count: int, flat: int, outward: i
             _move(advance(staged, first), length, strided, operand.strides[0], run, outward)
         return
     row, column = (0, start) if start < length else (start // length, start % length)
+    # `_row_offset` divides, so it is asked only where the last axis but one starts again.
+    row_axis = max(operand.ndim - 2, 0)
+    rows_left = operand.shape[row_axis] - row % operand.shape[row_axis]
+    offset = _row_offset(operand, row)
     while count > 0:
-        strided = advance(elements, _row_offset(operand, row) + column * stride)
+        strided = advance(elements, offset + column * stride)
         run = min(count, length - column)
-        if stride == 0 and not outward:
-            repeated = strided[0]
-            for i in range(run):
-                staged[i] = repeated
+        if ITEM_BYTES[operand.dtype] == 4 and (stride == 1 or (stride == 0 and not outward)):
+            _move_in_vectors(
+                pointer(staged, np.int32(0)), pointer(strided, np.int32(0)), stride, run, outward
+            )
         else:
             _move(staged, 1, strided, stride, run, outward)
         staged = advance(staged, run)
         row += 1
+        rows_left -= 1
+        offset += operand.strides[row_axis]
+        if rows_left == 0:
+            rows_left = operand.shape[row_axis]
+            offset = _row_offset(operand, row)
         column = 0
         count -= run
 

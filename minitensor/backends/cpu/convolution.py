@@ -1,0 +1,205 @@
+"""The `conv` kernel: a matrix product whose left side is read straight from the image.
+
+Element (row, term) of `a` lies at the row's offset plus the term's offset. So two short tables of offsets
+replace the im2col matrix. As in `matmul`, b is packed into panels and a tile of sums stays in registers.
+Each sum takes its terms in one order, however the rows are shared among threads.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from minitensor.backends.cpu.jit import helper, inlined, pasted
+from minitensor.backends.cpu.lanes import load_up_to, store_up_to
+from minitensor.backends.cpu.matmul_dense import TILE_ROWS
+from minitensor.backends.cpu.matrices import DEPTH, PANEL_BYTES, STRIP
+from minitensor.backends.cpu.staging import U8, write_offsets
+from minitensor.backends.cpu.vector import (
+    Lanes,
+    Pointer,
+    Record,
+    Scalar,
+    advance,
+    lane_count,
+    load,
+    multiply_add,
+    pointer,
+    select,
+    store,
+    zeros_for,
+)
+from minitensor.backends.encoding import function_codes
+
+(RELU,) = function_codes("conv", "relu")
+_BLOCK_ROWS = 16 * TILE_ROWS  # their sums stay in cache from one depth block to the next
+_PACKED_DEPTHS = 4  # depth blocks of b that are packed together, and stay in L2 for all the rows
+_PACKED_TERMS = _PACKED_DEPTHS * DEPTH
+
+# Scratch holds b's panels, then the tables.
+_TABLES_AT = _PACKED_DEPTHS * STRIP * PANEL_BYTES
+SCRATCH_BYTES = _TABLES_AT + 8 * (2 * _PACKED_TERMS + 3 * _BLOCK_ROWS)
+
+
+class _Rows(NamedTuple):
+    """Some rows of a matrix: row i begins at `start + offsets[i]`."""
+
+    start: Pointer
+    offsets: Pointer
+
+
+class _Block(NamedTuple):
+    """A product of some rows and terms with one panel: out = windows @ panel + addend."""
+
+    out: _Rows
+    addend: _Rows
+    adds: bool
+    applies_relu: bool
+    terms: Pointer  # the offset of each term within a window
+    panel: Pointer
+    rows: int
+    depth: int
+    width: int
+
+
+@inlined
+def _tile(windows: _Rows, first: int, block: _Block) -> tuple[Lanes, ...]:
+    """TILE_ROWS rows times the panel. Rows past the end repeat the last one, and are not stored."""
+    start, offsets = windows
+    panel = block.panel
+    last = block.rows - 1
+    # One variable for each row, so that LLVM keeps them all in registers.
+    a0 = advance(start, offsets[first])
+    a1 = advance(start, offsets[min(first + 1, last)])
+    a2 = advance(start, offsets[min(first + 2, last)])
+    a3 = advance(start, offsets[min(first + 3, last)])
+    a4 = advance(start, offsets[min(first + 4, last)])
+    a5 = advance(start, offsets[min(first + 5, last)])
+    c0 = c1 = c2 = c3 = c4 = c5 = zeros_for(panel)
+    for k in range(block.depth):
+        term = block.terms[k]
+        b = load(panel, k * lane_count(panel))
+        c0 = multiply_add(a0[term], b, c0)
+        c1 = multiply_add(a1[term], b, c1)
+        c2 = multiply_add(a2[term], b, c2)
+        c3 = multiply_add(a3[term], b, c3)
+        c4 = multiply_add(a4[term], b, c4)
+        c5 = multiply_add(a5[term], b, c5)
+    return c0, c1, c2, c3, c4, c5
+
+
+@helper
+def _multiply(windows: _Rows, block: _Block) -> None:
+    """It is compiled for float windows and for uint8 ones, which are converted as they are read."""
+    out = block.out
+    addend = block.addend
+    for first in range(0, block.rows, TILE_ROWS):
+        totals = _tile(windows, first, block)
+        for i in range(TILE_ROWS):
+            if first + i < block.rows:
+                total = totals[i]
+                if block.adds:
+                    total = total + load_up_to(addend.start, addend.offsets[first + i], block.width, total)
+                if block.applies_relu:
+                    total = select(total < 0, 0, total)  # a NaN passes through
+                store_up_to(out.start, out.offsets[first + i], block.width, total)
+
+
+@pasted
+def _pack(panels: Pointer, b: _Rows, terms: int, width: int, column_stride: int) -> None:
+    """Copy b (terms, width) into panels that are `terms` long, with zeros after the last column."""
+    lanes = lane_count(panels)
+    zeros = zeros_for(panels)
+    for k in range(terms):
+        row = advance(b.start, b.offsets[k])
+        for j in range(0, width, lanes):
+            target = advance(panels, j * terms + k * lanes)
+            if column_stride == 1:
+                store(target, 0, load_up_to(row, j, width - j, zeros))
+            else:
+                store(target, 0, zeros)
+                for lane in range(min(lanes, width - j)):
+                    target[lane] = row[(j + lane) * column_stride]
+
+
+@inlined
+def _even_share(total: int, most: int) -> int:
+    """The length of the fewest pieces of at most `most`, made as equal as they can be."""
+    pieces = (total + most - 1) // most
+    return (total + pieces - 1) // pieces
+
+
+@inlined
+def _group_start(operand: Record, group: int, like: Scalar) -> Pointer:
+    return advance(pointer(operand.address, like), group * operand.strides[0])
+
+
+@pasted
+def _conv(op: Record, scratch: int, zero: Scalar) -> int:
+    out = op.operands[0]
+    a = op.operands[1]
+    b = op.operands[2]
+    has_addend = op.count == 4
+    addend = op.operands[3 if has_addend else 0]
+    m = out.shape[1] * out.shape[2] * out.shape[3]
+    n = out.shape[4]
+    k = b.shape[1] * b.shape[2] * b.shape[3]
+
+    panels = pointer(scratch, zero)
+    lanes = lane_count(panels)
+    a_terms = pointer(scratch + _TABLES_AT, np.int64(0))
+    b_terms = advance(a_terms, _PACKED_TERMS)
+    a_rows = advance(b_terms, _PACKED_TERMS)
+    out_rows = advance(a_rows, _BLOCK_ROWS)
+    addend_rows = advance(out_rows, _BLOCK_ROWS)
+
+    packed_terms = _even_share(k, _PACKED_TERMS)
+    for group in range(out.shape[0]):
+        for first_column in range(0, n, STRIP * lanes):
+            width = min(STRIP * lanes, n - first_column)
+            for first_term in range(0, k, packed_terms):
+                terms = min(packed_terms, k - first_term)
+                write_offsets(a, 4, first_term, terms, a_terms)
+                write_offsets(b, 1, first_term, terms, b_terms)
+                b_start = advance(_group_start(b, group, zero), first_column * b.strides[4])
+                _pack(panels, _Rows(b_start, b_terms), terms, width, b.strides[4])
+
+                depth = _even_share(terms, DEPTH)
+                for first_row in range(0, m, _BLOCK_ROWS):
+                    rows = min(_BLOCK_ROWS, m - first_row)
+                    write_offsets(a, 1, first_row, rows, a_rows)
+                    write_offsets(out, 1, first_row, rows, out_rows)
+                    write_offsets(addend, 1, first_row, rows, addend_rows)
+                    for p in range(0, terms, depth):
+                        # Later depths add to what earlier ones left, and only the last applies the function.
+                        is_first = first_term + p == 0
+                        is_last = first_term + min(p + depth, terms) == k
+                        for j in range(0, width, lanes):
+                            column = first_column + j
+                            sums = _Rows(advance(_group_start(out, group, zero), column), out_rows)
+                            given = _Rows(advance(_group_start(addend, group, zero), column), addend_rows)
+                            block = _Block(
+                                out=sums,
+                                addend=given if is_first else sums,
+                                adds=has_addend or not is_first,
+                                applies_relu=is_last and op.function == RELU,
+                                terms=advance(a_terms, p),
+                                panel=advance(panels, j * terms + p * lanes),
+                                rows=rows,
+                                depth=min(depth, terms - p),
+                                width=width - j,
+                            )
+                            if a.dtype == U8:
+                                _multiply(_Rows(_group_start(a, group, np.uint8(0)), a_rows), block)
+                            else:
+                                _multiply(_Rows(_group_start(a, group, zero), a_rows), block)
+    return 0
+
+
+def conv_float32(op: Record, scratch: int) -> int:
+    return _conv(op, scratch, np.float32(0))
+
+
+def conv_float64(op: Record, scratch: int) -> int:
+    return _conv(op, scratch, np.float64(0))
