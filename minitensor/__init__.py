@@ -37,7 +37,7 @@ from minitensor.functions import (
     zeros_like,
 )
 from minitensor.gradcheck import gradcheck
-from minitensor.nn.activations import ReLU, Tanh
+from minitensor.nn.activations import ELU, GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Tanh
 from minitensor.nn.convolution import Conv2d
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
@@ -61,6 +61,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "ELU",
+    "GELU",
     "MLP",
     "AvgPool2d",
     "Conv2d",
@@ -68,6 +70,7 @@ __all__ = [
     "HuberLoss",
     "Layer",
     "LayerNorm",
+    "LeakyReLU",
     "Linear",
     "MSELoss",
     "MaxPool2d",
@@ -75,6 +78,8 @@ __all__ = [
     "ReLU",
     "RemoteEnv",
     "Sequential",
+    "SiLU",
+    "Sigmoid",
     "Tanh",
     "Tensor",
     "Upsample",
