@@ -7,6 +7,7 @@ same bits.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -20,7 +21,8 @@ from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op, Operand
 
 _MIN_ROWS = 8  # more than a thin product has, so that a piece takes the same loop as the whole
-_ELEMENT_COST = {"map": 8, "reduce": 4, "sgd": 12, "adam": 30}  # in a product's multiply-adds
+_MAX_IMBALANCE = 1.15  # a longest piece within this factor of an equal share is fair enough
+_ELEMENT_COST = {"map": 8, "pool": 4, "reduce": 4, "sgd": 12, "adam": 30}  # in a product's multiply-adds
 CAN_FAIL = ("gather", "scatter")  # on a bad index. They run whole, on the first thread
 
 Placed = dict[int, Op]  # an op, or its pieces, by thread
@@ -48,11 +50,11 @@ def shareable_work(ops: Sequence[Op]) -> int:
     """An estimate of the work that threads could share, in multiply-adds."""
     work = 0
     for op in ops:
-        size = max(view.size for view in op.views())
-        if op.kind == "matmul" and isinstance(a := op.inputs[0], View):
-            work += op.outputs[0].size * a.shape[1]
+        if op.kind in ("matmul", "conv") and isinstance(a := op.inputs[0], View):
+            terms = a.shape[1:] if op.kind == "matmul" else a.shape[4:]
+            work += op.outputs[0].size * math.prod(terms)
         else:
-            work += size * _ELEMENT_COST.get(op.kind, 0)
+            work += max(view.size for view in op.views()) * _ELEMENT_COST.get(op.kind, 0)
     return work
 
 
@@ -69,23 +71,44 @@ def _piece(op: Op, axis: int, part: slice) -> Op:
     elif op.kind == "matmul":
         whole = 1 if axis == 0 else 0  # some rows need all of b, and some columns need all of a
         inputs = [x if at == whole else _cut(x, axis, part) for at, x in enumerate(inputs)]
+    elif op.kind == "conv":
+        a, b, *addend = inputs
+        addend = [_cut(x.broadcast(shape), axis, part) for x in addend if isinstance(x, View)]
+        inputs = [_cut(a, axis, part), _cut(b, axis, part) if axis == 0 else b, *addend]  # a group has one b
+    elif op.kind == "pool":
+        inputs = [_cut(x, axis, part) for x in inputs]
     elif op.kind == "reduce":  # (outer, n, inner) to (outer, inner)
         inputs = [_cut(inputs[0], 0 if axis == 0 else 2, part)]
     outputs = tuple(out.sliced([slice(None)] * axis + [part]) for out in op.outputs)
     return op._replace(outputs=outputs, inputs=tuple(inputs))
 
 
-def pieces(op: Op, threads: int) -> list[Op]:
-    """One piece for each thread, or the whole op if it cannot be split."""
+def _axis_to_cut(op: Op, threads: int) -> int | None:
+    """The first axis of the output that gives every thread a fair piece."""
+    shape = op.outputs[0].shape
+    if op.kind in ("conv", "pool"):  # their kernels take any piece of the leading axes
+        leading = shape[:4] if op.kind == "conv" else shape[:3]
+        imbalances = [math.ceil(length / threads) * threads / length for length in leading]
+        axes = [axis for axis, length in enumerate(leading) if length >= threads]
+        return min(axes, key=lambda axis: max(imbalances[axis], _MAX_IMBALANCE), default=None)
     if op.kind != "matmul" and op.kind not in _ELEMENT_COST:
-        return [op]
-    for axis, length in enumerate(op.outputs[0].shape):
+        return None
+    for axis, length in enumerate(shape):
         if length >= _MIN_ROWS * threads:
-            bounds = [length * thread // threads for thread in range(threads + 1)]
-            return [_piece(op, axis, slice(*pair)) for pair in pairwise(bounds)]
+            return axis
         if length > 1 and op.kind not in ("map", "matmul"):  # the other kernels need contiguous outputs
             break
-    return [op]
+    return None
+
+
+def pieces(op: Op, threads: int) -> list[Op]:
+    """One piece for each thread, or the whole op if it cannot be split."""
+    axis = _axis_to_cut(op, threads)
+    if axis is None:
+        return [op]
+    length = op.outputs[0].shape[axis]
+    bounds = [length * thread // threads for thread in range(threads + 1)]
+    return [_piece(op, axis, slice(*pair)) for pair in pairwise(bounds)]
 
 
 def by_rows(ops: Sequence[Op], threads: int) -> list[Placed]:
