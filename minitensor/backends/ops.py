@@ -21,7 +21,8 @@ Its `a` is a view of an image's overlapping windows, so strides alone say what a
 `a` may be uint8. `a` and `b` may have any strides; `out` and `addend` need only a contiguous last axis.
 
 `pool`'s "max_gradient" has the inputs `windows` and dy (p, q, r, n), and an output of the windows' shape:
-dy at each window's first maximum, and 0 elsewhere. A `pool`'s operands need only a contiguous last axis.
+dy at each window's first maximum, and 0 elsewhere. "gated_max_gradient" takes gate(dy, maximum) for dy.
+A `pool`'s operands need only a contiguous last axis.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     ),
     "matmul": ("identity", "relu", "tanh", "gate"),  # gate(a @ b, addend), with nothing added
     "conv": ("identity", "relu"),
-    "pool": ("max", "max_gradient"),  # a NaN is the largest
+    "pool": ("max", "max_gradient", "gated_max_gradient"),  # a NaN is the largest
     "reduce": ("sum", "max", "min", "argmax", "argmin"),
     "gather": ("wrap", "strict"),  # whether a negative index counts from the end, or is an error
     "scatter": ("assign", "add"),  # in index order, so the last assignment to a row wins

@@ -11,7 +11,7 @@ from minitensor.backends import recording
 from minitensor.backends.dtypes import UINT8
 from minitensor.backends.ops import Op
 from minitensor.checks import real_number, whole_number
-from minitensor.nn.activations import activate, activation_gradient, check_activation
+from minitensor.nn.activations import activate_and_save, activation_gradient, check_activation
 from minitensor.nn.layer import Layer
 from minitensor.nn.tangents import Moves
 from minitensor.nn.windows import (
@@ -88,15 +88,13 @@ class Conv2d(Layer):
         z = _convolve(self.windows, self._filters(self.weight))  # (G, N, OH, OW, F)
         if self.bias is not None:
             z = z + self.bias.reshape(self.groups, 1, 1, 1, -1)
-        y = activate(self.activation, z)
-        self.y = y if self.activation else None
+        y, self._saved = activate_and_save(self.activation, z)
         return self._images(y)
 
     def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Any:
         """A uint8 input has no gradient, and gives None."""
         dz = self._by_group(channels_last(dy))  # (G, N, OH, OW, F)
-        if self.y is not None:
-            dz = activation_gradient(self.activation, self.y, dz)
+        dz = activation_gradient(self.activation, self._saved, dz)
         if parameters:
             self.weight.grad += self._weight_gradient(dz)
         if parameters and self.bias is not None:
@@ -144,7 +142,7 @@ class Conv2d(Layer):
         dz = dz + _convolve(self.windows, self._filters(moves[id(self.weight)]))
         if self.bias is not None:
             dz = dz + moves[id(self.bias)].reshape(self.groups, 1, 1, 1, -1)
-        return self._images(dz if self.y is None else activation_gradient(self.activation, self.y, dz))
+        return self._images(activation_gradient(self.activation, self._saved, dz))
 
     # Layouts. G is the number of groups, and C and F are one group's input and output channels.
 

@@ -14,9 +14,10 @@ import numpy as np
 from minitensor.backends.cpu.jit import helper, inlined, pasted
 from minitensor.backends.cpu.lanes import load_up_to, store_up_to
 from minitensor.backends.cpu.matmul_dense import TILE_ROWS
-from minitensor.backends.cpu.matrices import DEPTH, PANEL_BYTES, STRIP
+from minitensor.backends.cpu.matrices import STRIP
 from minitensor.backends.cpu.staging import U8, write_offsets
 from minitensor.backends.cpu.vector import (
+    VECTOR_BYTES,
     Lanes,
     Pointer,
     Record,
@@ -34,11 +35,11 @@ from minitensor.backends.encoding import function_codes
 
 (RELU,) = function_codes("conv", "relu")
 _BLOCK_ROWS = 16 * TILE_ROWS  # their sums stay in cache from one depth block to the next
-_PACKED_DEPTHS = 4  # depth blocks of b that are packed together, and stay in L2 for all the rows
-_PACKED_TERMS = _PACKED_DEPTHS * DEPTH
+_MOST_DEPTH = 128  # terms in a depth block. Its panel and a cache line of the image for each term fit in L1
+_PACKED_TERMS = 1024  # rows of b that are packed together, and stay in L2 for all the rows of a
 
 # Scratch holds b's panels, then the tables.
-_TABLES_AT = _PACKED_DEPTHS * STRIP * PANEL_BYTES
+_TABLES_AT = _PACKED_TERMS * STRIP * VECTOR_BYTES
 SCRATCH_BYTES = _TABLES_AT + 8 * (2 * _PACKED_TERMS + 3 * _BLOCK_ROWS)
 
 
@@ -165,7 +166,7 @@ def _conv(op: Record, scratch: int, zero: Scalar) -> int:
                 b_start = advance(_group_start(b, group, zero), first_column * b.strides[4])
                 _pack(panels, _Rows(b_start, b_terms), terms, width, b.strides[4])
 
-                depth = _even_share(terms, DEPTH)
+                depth = _even_share(terms, _MOST_DEPTH)
                 for first_row in range(0, m, _BLOCK_ROWS):
                     rows = min(_BLOCK_ROWS, m - first_row)
                     write_offsets(a, 1, first_row, rows, a_rows)

@@ -22,7 +22,7 @@ from minitensor.backends.cpu.vector import (
 )
 from minitensor.backends.encoding import function_codes
 
-(MAX,) = function_codes("pool", "max")
+MAX, GATED = function_codes("pool", "max", "gated_max_gradient")
 _BLOCK = 256  # windows whose offsets are worked out together
 
 
@@ -67,6 +67,8 @@ def _pool(op: Record, scratch: int, zero: Scalar) -> int:
                     continue
                 # The first maximum takes the gradient, and leaves 0 for any later one.
                 remaining = load_up_to(pointer(dy.address, zero), dy_offsets[at] + c, width, largest)
+                if op.function == GATED:
+                    remaining = remaining * select(largest > 0, zeros_for(window) + 1, 0)
                 for i in range(windows.shape[3]):
                     for j in range(windows.shape[4]):
                         x = load_up_to(window, _pixel(windows, i, j), width, largest)
