@@ -44,6 +44,7 @@ from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
 from minitensor.nn.losses import CrossEntropyLoss, HuberLoss, MSELoss
 from minitensor.nn.pooling import AvgPool2d, MaxPool2d
+from minitensor.nn.recurrent import GRU, LSTM
 from minitensor.nn.sequential import MLP, Sequential
 from minitensor.nn.upsample import Upsample
 from minitensor.padding import pad
@@ -63,6 +64,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
     "MLP",
     "AvgPool2d",
     "Conv2d",
