@@ -9,7 +9,7 @@ import numpy as np
 
 from minitensor.backends import conversion, dispatch, dtypes, recording, selection
 from minitensor.backends.conversion import ShapeLike
-from minitensor.tensor import ArrayArgument, Number, Tensor, apply, as_tensor, wrap
+from minitensor.tensor import Tensor, apply, as_tensor, is_true_tensor, wrap
 
 
 def empty(shape: ShapeLike, dtype: Any = "float32") -> Tensor:
@@ -99,10 +99,9 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
 
 def _apply(function: str, first: Any, *rest: Any) -> Tensor:
     """These always give a Tensor, whether a float argument is a float or, under capture, a Number."""
-    has_tensor = any(
-        isinstance(value, Tensor) and not isinstance(value, Number | ArrayArgument) for value in rest
-    )
-    return apply(function, first if has_tensor else as_tensor(first), *rest)
+    if type(first) is not Tensor and not any(map(is_true_tensor, (first, *rest))):
+        first = as_tensor(first)
+    return apply(function, first, *rest)
 
 
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:

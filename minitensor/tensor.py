@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minitensor import indexing, trees
-from minitensor.backends import conversion, dispatch, dtypes, recording, selection
+from minitensor.backends import conversion, direct, dispatch, dtypes, promotion, recording, selection
 from minitensor.backends.conversion import Axes, ShapeLike
 from minitensor.backends.dtypes import BOOL, FLOAT64, INT64, Array, DType
 from minitensor.backends.memory import Shape, View
@@ -48,9 +48,12 @@ def _binary(function: str, swapped: bool = False) -> Callable[[Tensor, Any], Ten
 
 def _in_place(function: str) -> Callable[[Self, Any], Self]:
     def method(self: Self, other: Any) -> Self:
-        if isinstance(self, Number):  # like the float that it stands for, it is replaced and not changed
+        if type(self) is Number:  # like the float that it stands for, it is replaced and not changed
             return apply(function, self, other)  # type: ignore[return-value]
-        apply(function, self, other, out=self)
+        if direct.elementwise(function, (self, other), self.view):
+            _note_update(function, self.view, other, stacklevel=3)
+        else:
+            apply(function, self, other, out=self)
         return self
 
     return method
@@ -210,7 +213,7 @@ class Tensor:
 
     def reshape(self, *shape: ShapeLike) -> Tensor:
         """The same elements under another shape, in which one length may be −1."""
-        lengths = conversion.infer_shape(conversion.integers(shape), self.shape)
+        lengths = conversion.infer_shape(conversion.integers(shape), self.view.shape)
         return self._derived(dispatch.reshape(self.view, lengths))
 
     def flatten(self) -> Tensor:
@@ -328,11 +331,10 @@ class Tensor:
     # Reductions
 
     def _reduce(self, function: str, axis: Axes, keepdims: bool) -> Tensor:
-        axes = sorted(conversion.to_axes(axis, self.ndim))
-        result = self._derived(dispatch.reduce(function, self.view, axes))
-        return (
-            result.reshape([1 if a in axes else n for a, n in enumerate(self.shape)]) if keepdims else result
-        )
+        view = self.view
+        axes = conversion.to_axes(axis, len(view.shape))
+        result = self._derived(dispatch.reduce(function, view, axes))
+        return result.reshape(conversion.with_ones_at(view.shape, axes)) if keepdims else result
 
     def _count(self, axis: Axes) -> int:
         return math.prod(self.shape[a] for a in conversion.to_axes(axis, self.ndim))
@@ -403,19 +405,19 @@ class ArrayArgument(Tensor):
         return wrap(view, ArrayArgument)
 
     def __matmul__(self, other: Any) -> Tensor:
-        if _is_true_tensor(other):
+        if is_true_tensor(other):
             return as_tensor(self, like=other) @ as_tensor(other)
         return self._derived(dispatch.matmul(self.view, _exact(other, self).view))
 
     def __rmatmul__(self, other: Any) -> Tensor:
-        if _is_true_tensor(other):
+        if is_true_tensor(other):
             return as_tensor(other) @ as_tensor(self, like=other)
         return self._derived(dispatch.matmul(_exact(other, self).view, self.view))
 
 
-def _is_true_tensor(value: Any) -> bool:
+def is_true_tensor(value: Any) -> bool:
     """Whether it would be a tensor in eager code too."""
-    return isinstance(value, Tensor) and not isinstance(value, (Number, ArrayArgument))
+    return isinstance(value, Tensor) and type(value) not in (Number, ArrayArgument)
 
 
 def _exact(value: Any, like: Tensor) -> Tensor:
@@ -456,8 +458,8 @@ def wrap(view: View, kind: type[Tensor] = Tensor) -> Tensor:
 
 def as_tensor(value: Any, like: Tensor | None = None) -> Tensor:
     """`value` itself if it is a Tensor; otherwise a constant beside `like`, as precise as it."""
-    if isinstance(value, Tensor) and not isinstance(value, (Number, ArrayArgument)):
-        return value
+    if type(value) is Tensor or is_true_tensor(value):
+        return value  # type: ignore[no-any-return]
     is_like_precise = like is not None and like.view.dtype == FLOAT64 and not isinstance(like, Number)
     if isinstance(value, ArrayArgument):
         return wrap(value.view if is_like_precise else dispatch.cast(value.view, value.dtype))
@@ -507,7 +509,7 @@ def _kind(value: Any, operand: Operand) -> str:
 
 def _apply_to_arrays(function: str, values: tuple[Any, ...], out: Tensor | None) -> Tensor:
     """`apply`, where some of the values are array arguments."""
-    tensors = tuple(filter(_is_true_tensor, values))
+    tensors = tuple(filter(is_true_tensor, values))
     if tensors and not isinstance(out, ArrayArgument):
         like = _most_precise(tensors)
         values = tuple(as_tensor(x, like) if isinstance(x, ArrayArgument) else x for x in values)
@@ -519,40 +521,45 @@ def _apply_to_arrays(function: str, values: tuple[Any, ...], out: Tensor | None)
         return out
     operands = [_operand(value, like) for value in exact]
     kinds = tuple(map(_kind, exact, operands))
-    result, dtype = dispatch.map_dtypes(function, kinds)
+    result, dtype = promotion.map_dtypes(function, kinds)
     if result.kind == "f" and dtype == FLOAT64:  # NumPy's floats from integers are float64
         result = FLOAT64
     return wrap(dispatch.map_new(result, function, dtype, *operands), ArrayArgument)
 
 
-def _warn_if_gradient_broadcasts(gradient: Tensor, term: Operand) -> None:
-    if isinstance(term, View) and term.size < gradient.size:
+def _note_update(function: str, out: View, term: Any, stacklevel: int) -> None:
+    """Count an in-place operation as an assignment, and warn if it broadcast a term over a gradient."""
+    dispatch.note_assignment(out)
+    if out.buffer.write_flag is None or function not in ("add", "subtract"):
+        return
+    term = term.view if isinstance(term, Tensor) else term
+    if isinstance(term, View) and term.shape != out.shape and term.size < out.size:
         warnings.warn(
-            f"a tensor of shape {term.shape} was added to a gradient of shape {gradient.shape}, so several "
+            f"a tensor of shape {term.shape} was added to a gradient of shape {out.shape}, so several "
             "elements got the same value. If the input may have no batch axis, reshape it to "
             "(-1, features) before sum(axis=0)",
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
 
 
 def apply(function: str, *values: Any, out: Tensor | None = None) -> Tensor:
     """One of the op set's map functions, with broadcasting and dtype promotion."""
+    if out is None and (view := direct.elementwise(function, values)):
+        return wrap(view)
     if ArrayArgument in map(type, values):
         return _apply_to_arrays(function, values, out)
     like = _most_precise(values)
     operands = [_operand(value, like) for value in values]
     kinds = tuple(map(_kind, values, operands))
-    result, dtype = dispatch.map_dtypes(function, kinds)
+    result, dtype = promotion.map_dtypes(function, kinds)
     if out is None:
-        is_number = result == FLOAT64 and dispatch.NUMBER_KINDS.issuperset(kinds)
+        is_number = result == FLOAT64 and promotion.NUMBER_KINDS.issuperset(kinds)
         return wrap(dispatch.map_new(result, function, dtype, *operands), Number if is_number else Tensor)
     if not np.can_cast(result, out.dtype, "same_kind"):
         raise TypeError(f"cannot store a {result} result in a {out.dtype} tensor: convert it with astype()")
     for operand in operands:
         if isinstance(operand, View):
             operand.broadcast(out.shape)  # raises if it does not fit
-    if out.view.buffer.write_flag is not None and function in ("add", "subtract"):
-        _warn_if_gradient_broadcasts(out, operands[-1])
     dispatch.map_into(out.view, function, dtype, *operands)
-    dispatch.note_assignment(out.view)
+    _note_update(function, out.view, operands[-1], stacklevel=4)
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -40,7 +41,7 @@ def to_array(data: Any, dtype: DType | None = None) -> Array:
 
 def integers(values: Sequence[Any]) -> tuple[int, ...]:
     """Takes both f(2, 3) and f((2, 3))."""
-    if len(values) == 1 and np.iterable(values[0]):
+    if len(values) == 1 and type(values[0]) is not int and np.iterable(values[0]):
         values = tuple(values[0])
     try:
         return tuple(map(operator.index, values))
@@ -55,6 +56,7 @@ def to_shape(*lengths: Any) -> Shape:
     return shape
 
 
+@functools.lru_cache(maxsize=1024)
 def infer_shape(wanted: Shape, current: Shape) -> Shape:
     """`wanted` with its -1 filled in, so that it holds as many elements as `current`."""
     size = math.prod(current)
@@ -67,14 +69,21 @@ def infer_shape(wanted: Shape, current: Shape) -> Shape:
     return shape
 
 
-def to_axes(axes: Axes, ndim: int) -> list[int]:
+def to_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     """Non-negative axes in the order given; None means all."""
     if axes is None:
-        return list(range(ndim))
+        return tuple(range(ndim))
+    if type(axes) is int and 0 <= axes < ndim:
+        return (axes,)
     given = integers([axes])
     if any(not -ndim <= axis < ndim for axis in given):
         raise ValueError(f"axis {axes} is out of range for a tensor of {ndim} dimensions")
-    resolved = [axis % ndim for axis in given]
+    resolved = tuple(axis % ndim for axis in given)
     if len(set(resolved)) < len(resolved):
         raise ValueError(f"axes {given} name one axis twice")
     return resolved
+
+
+def with_ones_at(shape: Shape, axes: Sequence[int]) -> Shape:
+    """The shape of a reduction over `axes` that keeps them."""
+    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))

@@ -8,14 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from minitensor.backends import dtypes, ops, recording
+from minitensor.backends import direct, dtypes, recording
 from minitensor.backends.base import Backend
-from minitensor.backends.dtypes import BOOL, FLOAT64, INT64, Array, DType
+from minitensor.backends.dtypes import FLOAT64, INT64, Array, DType
 from minitensor.backends.memory import CHANNELS_FIRST, CHANNELS_LAST, Shape, View
 from minitensor.backends.ops import Op, Operand
 from minitensor.backends.recording import allocate, constant, emit, identity
-
-NUMBER_KINDS = frozenset(("bool", "int", "float"))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,6 +62,8 @@ def map_new(result: DType, function: str, dtype: DType, *inputs: Operand) -> Vie
 
 def assign(out: View, source: Operand) -> View:
     """out[...] = source"""
+    if direct.assign(out, source):
+        return out
     if not isinstance(source, View):
         return map_into(out, "copy", out.dtype, np.array(source, out.dtype).item())
     while len(source.shape) > len(out.shape) and source.shape[0] == 1:
@@ -101,13 +101,14 @@ def dense(view: View, shape: Shape, dtype: DType) -> View:
 
 def note_assignment(view: View) -> None:
     """Count a user's write to an existing tensor. Every such write must call it."""
+    buffer = view.buffer
     log = recording.undo_log()
-    will_be_undone = log is not None and log.covers(view.buffer)
+    will_be_undone = log is not None and log.covers(buffer)
     if not will_be_undone:
-        view.buffer.version += 1
+        buffer.version += 1
         note_replays_write(view)
-    if view.buffer.write_flag is not None:
-        assign(view.buffer.write_flag, 1)
+    if buffer.write_flag is not None:
+        assign(buffer.write_flag, 1)
 
 
 def note_replays_write(view: View) -> None:
@@ -119,6 +120,8 @@ def note_replays_write(view: View) -> None:
 
 def matmul(a: View, b: View) -> View:
     """NumPy's `@`: vectors gain and lose an axis, and leading axes are a batch."""
+    if product := direct.matmul(a, b):
+        return product
     if not a.shape or not b.shape or a.shape[-1] != b.shape[max(-2, -len(b.shape))]:
         raise ValueError(
             f"cannot multiply matrices of shapes {a.shape} and {b.shape}: inner lengths must be equal"
@@ -149,15 +152,19 @@ def matmul(a: View, b: View) -> View:
 
 
 def reduce(function: str, view: View, axes: Sequence[int]) -> View:
-    """Reduce over sorted, non-negative `axes`, which are dropped from the shape."""
-    kept = [axis for axis in range(len(view.shape)) if axis not in axes]
+    """Reduce over distinct, non-negative `axes`, which are dropped from the shape."""
+    if result := direct.reduce(function, view, tuple(axes)):
+        return result
     # Images are reduced as they lie in memory, except for a flat argmax, which counts in row-major order.
     if view.channels_last and not (function.startswith("arg") and len(axes) > 1):
-        moved = sorted(CHANNELS_FIRST[axis] for axis in axes)
-        kept_in_memory = [axis for axis in CHANNELS_LAST if axis in kept]
-        result = _reduce(function, view.permuted(CHANNELS_LAST), moved)
-        return result.permuted([kept_in_memory.index(axis) for axis in kept])
-    return _reduce(function, view, axes)
+        return _reduce_images(function, view, axes)
+    return _reduce(function, view, sorted(axes))
+
+
+def _reduce_images(function: str, view: View, axes: Sequence[int]) -> View:
+    result = _reduce(function, view.permuted(CHANNELS_LAST), sorted(CHANNELS_FIRST[axis] for axis in axes))
+    kept = [axis for axis in CHANNELS_LAST if axis not in axes]  # in the order that `result` has them
+    return result.permuted([kept.index(axis) for axis in sorted(kept)])
 
 
 def _reduce(function: str, view: View, axes: Sequence[int]) -> View:
@@ -223,30 +230,3 @@ def random(function: str, state: View, shape: Shape, dtype: DType) -> View:
     with recording.logging_to(None):  # a stream moves on under `predict` too
         map_into(counter, "add", INT64, counter, out.size)
     return out
-
-
-@functools.cache
-def map_dtypes(function: str, kinds: tuple[str, ...]) -> tuple[DType, DType]:
-    """The result and arithmetic dtypes, given each operand's dtype character or a number's type name."""
-    if function == "where":
-        kinds = kinds[1:]  # the condition does not affect the dtype
-    typed = [np.dtype(kind) for kind in kinds if kind not in NUMBER_KINDS]
-    common = functools.reduce(dtypes.promote, typed, BOOL) if typed or function == "where" else FLOAT64
-    if common.kind != "f" and "float" in kinds:
-        common = dtypes.FLOAT32
-    elif common == BOOL and "int" in kinds:
-        common = INT64
-    if function in ops.BITWISE and common.kind == "f":
-        raise TypeError(f"&, |, ^ and ~ need boolean or integer tensors, got {common}")
-    if function in ("negative", "subtract") and common == BOOL:
-        raise TypeError("cannot negate or subtract boolean tensors: use ~ or ^, or astype('float32')")
-    result = common
-    if function in ops.COMPARISONS:
-        result = BOOL
-    elif function in ops.FLOAT_ONLY and common.kind != "f" and function not in ("power", "floor"):
-        result = dtypes.FLOAT32
-    in_floats = common.kind == "f" or function in ops.FLOAT_ONLY
-    has_integers = any(dtype.kind == "i" for dtype in typed)  # float32 would round a large one
-    if in_floats and (has_integers or common.kind != "f"):
-        return result, FLOAT64
-    return result, common

@@ -79,13 +79,17 @@ def _in_bytes(strides: Shape, width: int) -> Shape:
     return tuple(stride * width for stride in strides)
 
 
-class View(NamedTuple):
-    """Element `index` lies at `offset + dot(index, strides)` in the buffer, counted in elements."""
-
+class _ViewFields(NamedTuple):
     buffer: Buffer
     shape: Shape
     strides: Shape
     offset: int = 0
+
+
+class View(_ViewFields):
+    """Element `index` lies at `offset + dot(index, strides)` in the buffer, counted in elements."""
+
+    array: Array | None = None  # see `keep_array`
 
     @staticmethod
     def new(backend: Backend, shape: Shape, dtype: DType, owner: object = None) -> View:
@@ -116,6 +120,16 @@ class View(NamedTuple):
         buffer, shape, strides, offset = self
         width = buffer.dtype.itemsize
         return np.ndarray(shape, buffer.dtype, memory, offset * width, _in_bytes(strides, width))
+
+    def keep_array(self) -> Array | None:
+        """Set and return `array`: this view in NumPy, if its values are on the host and of no recording."""
+        buffer = self.buffer
+        if buffer.owner is None and buffer.backend.is_host:
+            self.array = self.over(buffer.memory)
+        return self.array
+
+    def __getstate__(self) -> None:
+        """A deep copy has other memory, so it must not take `array` along."""
 
     def collapsed(self) -> View:
         """The same elements in the same order, in as few dimensions as possible (at least one)."""

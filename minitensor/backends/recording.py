@@ -133,13 +133,15 @@ def allocate(backend: Backend, shape: Shape, dtype: DType) -> View:
     return view
 
 
-def _inherit_sources(out: Buffer, sources: Mapping[int, int]) -> None:
-    """Merge `sources` into `out.sources`, keeping each layer's latest forward pass."""
-    if not out.sources:
-        out.sources = sources
-    elif out.sources is not sources:
-        newer = {layer: number for layer, number in sources.items() if number > out.sources.get(layer, -1)}
-        out.sources = {**out.sources, **newer}
+def merged_sources(first: Mapping[int, int], second: Mapping[int, int]) -> Mapping[int, int]:
+    """The sources of what is computed from two buffers: each layer's latest forward pass."""
+    if not first or not second or first is second:
+        return first or second
+    merged = dict(first)
+    for layer, number in second.items():
+        if number > merged.get(layer, -1):
+            merged[layer] = number
+    return merged
 
 
 def emit(op: Op) -> None:
@@ -147,11 +149,15 @@ def emit(op: Op) -> None:
     recording = _active.get()
     out = op.outputs[0]
     backend = out.buffer.backend if recording is None else recording.backend
-    for view in op.views():
-        check_usable(view, backend)
+    for view in op.outputs + op.inputs:
+        if not isinstance(view, View):
+            continue
+        buffer = view.buffer
+        if buffer.backend is not backend or buffer.owner is not None:
+            check_usable(view, backend)
         # Gradients take no sources, or the weights would pass them on to every later result.
-        if view.buffer.sources and out.buffer.write_flag is None:
-            _inherit_sources(out.buffer, view.buffer.sources)
+        if buffer.sources and out.buffer.write_flag is None:
+            out.buffer.sources = merged_sources(out.buffer.sources, buffer.sources)
     if 0 in out.shape:
         return
     if log := _undo_log.get():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,12 +13,20 @@ import numpy as np
 
 from minitensor.backends import ops
 from minitensor.backends.base import Backend, Executable
-from minitensor.backends.dtypes import FLOAT32, Array
+from minitensor.backends.dtypes import FLOAT32, FLOAT64, Array
 from minitensor.backends.memory import Buffer, View, row_major_strides
-from minitensor.backends.ops import Op
+from minitensor.backends.ops import Op, Operand
 
 _CACHE_LINE = 64
 _SMALLEST_ALIGNED = 4096  # bytes; below it, aligning costs more than it saves
+_SMALLEST_NORMAL = {dtype: np.array(np.finfo(dtype).tiny) for dtype in (FLOAT32, FLOAT64)}
+_LARGEST_BLOCK = 2**18  # elements of a convolution's windows that are copied at a time
+
+# Compiled kernels cannot warn, and backends must agree. NumPy keeps its error state in a context variable, so
+# `without_warnings().run(function, ...)` does what `np.errstate` does, in a tenth of the time.
+_quiet = contextvars.Context()
+_quiet.run(np.seterr, all="ignore")
+without_warnings = _quiet.copy  # a copy, since two threads cannot be in one context
 
 _NOT_IN_NUMPY: dict[str, Callable[..., Any]] = {
     "copy": lambda a: a,
@@ -31,26 +40,48 @@ _NOT_IN_NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
-def _function(op: Op) -> Callable[..., Any]:
-    function: Callable[..., Any] = _NOT_IN_NUMPY.get(op.function) or getattr(np, op.function)
+def numpy_function(name: str) -> Callable[..., Any]:
+    """One of the op set's functions, on arrays."""
+    function: Callable[..., Any] = _NOT_IN_NUMPY.get(name) or getattr(np, name)
     return function
 
 
 def _map(op: Op, out: Array, *inputs: Array | float) -> None:
-    out[...] = _function(op)(*[np.asarray(operand, op.dtype) for operand in inputs])
+    function = numpy_function(op.function)
+    arrays = [np.asarray(operand, op.dtype) for operand in inputs]
+    if isinstance(function, np.ufunc):
+        function(*arrays, out=out, casting="unsafe")
+    else:
+        out[...] = function(*arrays)
 
 
 def _matmul(op: Op, out: Array, a: Array, b: Array, addend: Array | None = None) -> None:
+    function = numpy_function(op.function)
     if op.function == "gate":
-        out[...] = _function(op)(a @ b, addend)
+        out[...] = function(a @ b, addend)
     else:
-        out[...] = _function(op)(a @ b if addend is None else a @ b + addend)
+        out[...] = function(a @ b if addend is None else a @ b + addend)
+
+
+def _window_product(a: Array, b: Array) -> Array:
+    """(g, p, q, r, i, j, k) @ (g, i, j, k, n). Reshaping copies the windows, so a large `a` is halved."""
+    if a.size <= _LARGEST_BLOCK:
+        g, p, q, r, i, j, k = a.shape
+        n = b.shape[-1]
+        product = a.reshape(g, p * q * r, i * j * k) @ b.reshape(g, i * j * k, n)
+        return product.reshape(g, p, q, r, n)
+    axis = int(np.argmax(a.shape))
+    a_halves = np.array_split(a, 2, axis)
+    if axis > 3:  # an axis of the terms, which b has too
+        first, second = map(_window_product, a_halves, np.array_split(b, 2, axis - 3))
+        return first + second
+    b_halves = np.array_split(b, 2) if axis == 0 else [b, b]
+    return np.concatenate(list(map(_window_product, a_halves, b_halves)), axis)
 
 
 def _conv(op: Op, out: Array, a: Array, b: Array, addend: Array | None = None) -> None:
-    for group in range(len(out)):
-        product = np.tensordot(a[group], b[group], axes=3)
-        out[group] = _function(op)(product if addend is None else product + addend[group])
+    product = _window_product(a, b)
+    out[...] = numpy_function(op.function)(product if addend is None else product + addend)
 
 
 def _pool(op: Op, out: Array, windows: Array, dy: Array | None = None) -> None:
@@ -67,7 +98,7 @@ def _reduce(op: Op, out: Array, x: Array) -> None:
     if op.function == "sum" and op.dtype == FLOAT32:
         out[...] = x.sum(axis=1, dtype=np.float64)  # down a column, NumPy's float32 sum drifts
     else:
-        out[...] = _function(op)(x, axis=1)
+        out[...] = numpy_function(op.function)(x, axis=1)
 
 
 def _check_rows(index: Array, lowest: int, rows: int) -> None:
@@ -106,7 +137,13 @@ def _random(op: Op, out: Array, state: Array) -> None:
 
 def _flush_denormals(moment: Array) -> None:
     # A moment that only decays would end as a denormal, which many CPUs handle far more slowly.
-    moment[np.abs(moment) < np.finfo(moment.dtype).tiny] = 0
+    moment[np.abs(moment) < _SMALLEST_NORMAL[moment.dtype]] = 0
+
+
+def _descent_direction(parameter: Array, gradient: Array, sign: float, weight_decay: float) -> Array:
+    """sign · gradient + weight_decay · parameter, which is usually the gradient itself."""
+    direction = gradient if sign == 1 else sign * gradient
+    return direction + weight_decay * parameter if weight_decay else direction
 
 
 def _sgd(op: Op, parameter: Array, gradient: Array, *rest: Array) -> None:
@@ -114,14 +151,14 @@ def _sgd(op: Op, parameter: Array, gradient: Array, *rest: Array) -> None:
     if not received:  # no gradient has been written since the last step
         return
     lr, sign, weight_decay, momentum, dampening = settings.tolist()
-    step = sign * gradient + weight_decay * parameter
+    step = _descent_direction(parameter, gradient, sign, weight_decay)
     if state:
         (velocity,) = state
-        velocity[...] = step if steps == 1 else momentum * velocity + (1 - dampening) * step
+        velocity[...] = step if int(steps) == 1 else momentum * velocity + (1 - dampening) * step
         _flush_denormals(velocity)
         step = step + momentum * velocity if op.function == "nesterov" else velocity
     parameter -= lr * step
-    gradient[...] = 0
+    gradient.fill(0)
 
 
 def _adam(op: Op, parameter: Array, gradient: Array, mean: Array, square: Array, *rest: Array) -> None:
@@ -129,17 +166,20 @@ def _adam(op: Op, parameter: Array, gradient: Array, mean: Array, square: Array,
     if not received:
         return
     lr, sign, weight_decay, decoupled_decay, beta1, beta2, eps = settings.tolist()
-    step = sign * gradient + weight_decay * parameter
-    mean[...] = beta1 * mean + (1 - beta1) * step
-    square[...] = beta2 * square + (1 - beta2) * step * step
+    step = _descent_direction(parameter, gradient, sign, weight_decay)
+    mean *= beta1
+    mean += (1 - beta1) * step
+    square *= beta2
+    square += (1 - beta2) * step * step
     _flush_denormals(mean)
     _flush_denormals(square)
     if largest_square:
         square = np.maximum(largest_square[0], square, out=largest_square[0])
     denominator = np.sqrt(square) / (1 - beta2 ** int(steps)) ** 0.5 + eps
-    parameter *= 1 - lr * decoupled_decay
+    if decoupled_decay:
+        parameter *= 1 - lr * decoupled_decay
     parameter -= lr / (1 - beta1 ** int(steps)) * mean / denominator
-    gradient[...] = 0
+    gradient.fill(0)
 
 
 _KERNELS: dict[str, Callable[..., None]] = {
@@ -156,6 +196,15 @@ _KERNELS: dict[str, Callable[..., None]] = {
 }
 
 
+def _as_argument(operand: Operand) -> Array | float:
+    if not isinstance(operand, View):
+        return operand
+    array = operand.array
+    if array is None and (array := operand.keep_array()) is None:
+        return operand.over(operand.buffer.memory)  # an intermediate of a Program
+    return array
+
+
 class NumpyBackend(Backend):
     name = "numpy"
     is_host = True
@@ -168,7 +217,7 @@ class NumpyBackend(Backend):
         return padded[start : start + nbytes]
 
     def native_array(self, view: View) -> Array:
-        return view.over(view.buffer.memory)
+        return view.over(view.buffer.memory)  # not `view.array`: the caller may change its shape or flags
 
     def host_view(self, view: View) -> AbstractContextManager[Array]:
         return nullcontext(self.native_array(view))
@@ -205,20 +254,15 @@ class NumpyBackend(Backend):
         # This runs for every result of every replay, and tuple.__new__ is faster than View's constructor.
         return lambda: tuple.__new__(View, (Buffer(self, size, dtype, None, copy()), shape, strides, 0))
 
-    def _arrays(self, op: Op) -> list[Array | float]:
-        return [x.over(x.buffer.memory) if isinstance(x, View) else x for x in op.outputs + op.inputs]
-
     def execute(self, op: Op) -> None:
-        with np.errstate(all="ignore"):  # compiled kernels cannot warn, and backends must agree
-            _KERNELS[op.kind](op, *self._arrays(op))
+        without_warnings().run(_KERNELS[op.kind], op, *map(_as_argument, op.outputs + op.inputs))
 
     def build(self, ops: Sequence[Op]) -> Executable:
-        calls = [(_KERNELS[op.kind], op, self._arrays(op)) for op in ops]
+        calls = [(_KERNELS[op.kind], op, list(map(_as_argument, op.outputs + op.inputs))) for op in ops]
 
         def run(repeats: int) -> None:
-            with np.errstate(all="ignore"):
-                for _ in range(repeats):
-                    for kernel, op, arrays in calls:
-                        kernel(op, *arrays)
+            for _ in range(repeats):
+                for kernel, op, arguments in calls:
+                    kernel(op, *arguments)
 
-        return run
+        return lambda repeats: without_warnings().run(run, repeats)

@@ -2,15 +2,36 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from minitensor.backends.base import Executable
 from minitensor.backends.limits import MOST_THREADS, available_cores
+from minitensor.backends.memory import View
 from minitensor.backends.ops import Op
 from minitensor.backends.reference import NumpyBackend
 from minitensor.checks import whole_number
+
+_LEAST_COMPILED_WORK = {"conv": 2**20, "pool": 2**16}
+_WORK_PER_THREAD = 2**24  # an eager op is divided among threads afresh each time, so it must be large
+
+
+def _work(op: Op) -> int:
+    """A convolution's multiply-adds, or the elements of a pooling's windows."""
+    windows = cast(View, op.inputs[0])
+    return windows.size * op.outputs[0].shape[-1] if op.kind == "conv" else windows.size
+
+
+@functools.cache
+def _has_numba() -> bool:
+    try:
+        importlib.import_module("minitensor.backends.cpu.executor")
+    except ImportError:
+        return False
+    return True
 
 
 class CpuBackend(NumpyBackend):
@@ -36,9 +57,19 @@ class CpuBackend(NumpyBackend):
     def _thread_limit(self) -> int:
         return min(self._threads, MOST_THREADS)
 
+    def execute(self, op: Op) -> None:
+        """NumPy runs an eager op, unless it is a convolution or a pooling large enough to be worth Numba."""
+        if op.kind in _LEAST_COMPILED_WORK and _work(op) >= _LEAST_COMPILED_WORK[op.kind] and _has_numba():
+            from minitensor.backends.cpu.executor import CompiledOps
+
+            threads = min(self._thread_limit(), max(_work(op) // _WORK_PER_THREAD, 1))
+            CompiledOps([op], self._thread_limit).run_on(threads, 1)
+        else:
+            NumpyBackend.execute(self, op)
+
     def build(self, ops: Sequence[Op]) -> Executable:
         try:
-            from minitensor.backends.cpu.executor import CompiledOps  # eager code never loads Numba
+            from minitensor.backends.cpu.executor import CompiledOps  # Numba takes long to load
         except ImportError as error:
             raise RuntimeError(
                 f"the 'cpu' backend needs Numba, which failed to import ({error}). "
