@@ -34,6 +34,7 @@ template <class T> __device__ inline void pool(const Instruction& op, Task task)
       continue;
     }
     T gradient = elements<T>(dy)[offset_along(dy, WINDOW, window) + channel];
+    if (op.function == POOL_GATED_MAX_GRADIENT) gradient *= T(largest > 0);
     for (i64 i = 0; i < height; ++i) {
 #pragma unroll 1
       for (i64 j = 0; j < width; ++j)
