@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from minitensor.backends import dispatch
 from minitensor.checks import real_number
 from minitensor.functions import minimum, sqrt, stack
-from minitensor.optim.optimizer import parameter_list
+from minitensor.optim.groups import parameter_list
 from minitensor.parameter import Parameter
 from minitensor.tensor import Tensor
 

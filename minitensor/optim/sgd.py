@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from minitensor.backends.ops import SGD_SETTINGS
 from minitensor.checks import real_number
-from minitensor.optim.optimizer import Optimizer
+from minitensor.functions import zeros_like
+from minitensor.optim.fused import FusedOptimizer
+from minitensor.optim.groups import Params, Settings
 from minitensor.parameter import Parameter
+from minitensor.tensor import Tensor
 
 
-class SGD(Optimizer):
+class SGD(FusedOptimizer):
     """With g = gradient + weight_decay · p:
 
         v = momentum · v + (1 − dampening) · g
@@ -21,7 +22,7 @@ class SGD(Optimizer):
 
     def __init__(
         self,
-        params: Iterable[Parameter],
+        params: Params,
         lr: float = 1e-3,
         momentum: float = 0.0,
         dampening: float = 0.0,
@@ -30,16 +31,30 @@ class SGD(Optimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        given = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        settings = {name: real_number(name, value) for name, value in given.items()}
-        settings["sign"] = -1 if maximize else 1
-        if nesterov and (momentum == 0 or dampening != 0):
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+        }
+        super().__init__(params, defaults)
+
+    def _checked_numbers(self, settings: Settings) -> list[float]:
+        names = ("lr", "momentum", "dampening", "weight_decay")
+        numbers = {name: real_number(name, settings[name]) for name in names}
+        numbers["sign"] = -1 if settings["maximize"] else 1
+        if settings["nesterov"] and (numbers["momentum"] == 0 or numbers["dampening"] != 0):
             raise ValueError("nesterov needs a momentum above 0 and no dampening")
-        if nesterov:
-            function = "nesterov"
-        elif momentum:
-            function = "momentum"
-        else:
-            function = "decaying" if weight_decay else "plain"
-        moments = ["momentum_buffer"] if momentum else []
-        super().__init__(params, "sgd", function, [settings[name] for name in SGD_SETTINGS], moments)
+        return [numbers[name] for name in SGD_SETTINGS]
+
+    def initial_state(self, parameter: Parameter, group: Settings) -> dict[str, Tensor]:
+        return {"momentum_buffer": zeros_like(parameter)} if group["momentum"] else {}
+
+    def _op(self, settings: Settings) -> tuple[str, str]:
+        if settings["nesterov"]:
+            return "sgd", "nesterov"
+        if settings["momentum"]:
+            return "sgd", "momentum"
+        return "sgd", "decaying" if settings["weight_decay"] else "plain"
