@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from minitensor.backends import conversion, dispatch, dtypes, recording, selection
 from minitensor.backends.conversion import ShapeLike
+from minitensor.checks import whole_number
 from minitensor.tensor import Tensor, apply, as_tensor, is_true_tensor, wrap
 
 
@@ -58,6 +60,32 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any 
     return Tensor(np.arange(0, start, step) if stop is None else np.arange(start, stop, step), dtype)
 
 
+def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dtype: Any = None) -> Tensor:
+    """`num` evenly spaced values in [start, stop], or in [start, stop) without the endpoint.
+
+    The bounds may be tensors, and the values then run along a new first axis.
+    """
+    num = whole_number("num", num, least=0)
+    if dtype is None:
+        dtype = (
+            "float64" if any(is_true_tensor(x) and x.dtype == "float64" for x in (start, stop)) else "float32"
+        )
+    start = Tensor(start, "float64")
+    stop = Tensor(stop, "float64")
+    step = (stop - start) / max(num - 1 if endpoint else num, 1)
+    values = arange(num, dtype="float64").reshape(num, *[1] * step.ndim) * step + start
+    if endpoint and num > 1:
+        values[-1] = stop
+    return (values if dtypes.parse(dtype).kind == "f" else floor(values)).astype(dtype)
+
+
+def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = "float32") -> Tensor:
+    """An (N, M) matrix, square by default, with ones on the k-th diagonal above the main one."""
+    rows, columns = conversion.to_shape(N, N if M is None else M)
+    dtype = dtypes.parse(dtype or "float32")
+    return Tensor(np.eye(rows, columns, k, dtype), dtype)
+
+
 def concat(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
     """Join tensors along an axis that they have."""
     parts = [as_tensor(tensor) for tensor in tensors]
@@ -65,7 +93,7 @@ def concat(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
         raise ValueError("there are no tensors to join")
     first = parts[0]
     dtype = first.dtype
-    (axis,) = conversion.to_axes(axis, first.ndim)
+    axis = conversion.to_axis(axis, first.ndim)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for part in parts:
         if part.ndim != first.ndim or (part.shape[:axis], part.shape[axis + 1 :]) != (before, after):
@@ -86,7 +114,7 @@ def stack(tensors: Iterable[Tensor], axis: int = 0) -> Tensor:
     parts = [as_tensor(tensor) for tensor in tensors]
     if len({part.shape for part in parts}) != 1:
         raise ValueError(f"stack needs tensors of one shape, got {[part.shape for part in parts]}")
-    (axis,) = conversion.to_axes(axis, parts[0].ndim + 1)
+    axis = conversion.to_axis(axis, parts[0].ndim + 1)
     return concat([part[(slice(None),) * axis + (None,)] for part in parts], axis)
 
 
@@ -95,6 +123,16 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
     like = next((value for value in (x, y) if isinstance(value, Tensor)), None)
     mask = as_tensor(condition, like)
     return apply("where", mask if mask.dtype == dtypes.BOOL else mask != 0, x, y)
+
+
+def matmul(a: Any, b: Any) -> Tensor:
+    """a @ b. Axes before the last two are a batch, and broadcast."""
+    return as_tensor(a, like=b if is_true_tensor(b) else None) @ b
+
+
+def dot(a: Any, b: Any) -> Tensor:
+    """NumPy's `dot`: `*` with a scalar, and `@` with a vector or a matrix."""
+    return as_tensor(a, like=b if is_true_tensor(b) else None).dot(b)
 
 
 def _apply(function: str, first: Any, *rest: Any) -> Tensor:
@@ -132,6 +170,27 @@ def sign(x: Tensor) -> Tensor:
 def floor(x: Tensor) -> Tensor:
     """Each element rounded down."""
     return _apply("floor", x)
+
+
+def round(x: Tensor, decimals: int = 0) -> Tensor:
+    """Each element rounded to that many decimal places. A half goes to the even neighbour."""
+    return as_tensor(x).round(decimals)
+
+
+def isnan(x: Tensor) -> Tensor:
+    """Whether each element is NaN."""
+    x = as_tensor(x)
+    return x != x
+
+
+def isinf(x: Tensor) -> Tensor:
+    """Whether each element is infinite."""
+    return abs(x) == math.inf
+
+
+def isfinite(x: Tensor) -> Tensor:
+    """Whether each element is neither infinite nor NaN."""
+    return abs(x) < math.inf
 
 
 def sqrt(x: Tensor) -> Tensor:

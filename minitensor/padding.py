@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from minitensor.backends import dispatch
+from minitensor.backends import conversion, dispatch
+from minitensor.backends.memory import Shape
 from minitensor.checks import unknown
 from minitensor.tensor import Tensor, as_tensor, wrap
 
@@ -21,13 +22,11 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
     x = as_tensor(x)
     if mode not in MODES:
         raise unknown("padding mode", mode, MODES)
-    widths = _pairs("pad_width", pad_width, x.ndim)
-    if not all(isinstance(width, int | np.integer) and width >= 0 for pair in widths for width in pair):
-        raise ValueError(f"pad_width holds whole numbers that are not negative, got {pad_width!r}")
-    values = _pairs("constant_values", constant_values, x.ndim)
+    widths = _widths(pad_width, x.ndim)
+    values = _border_values(constant_values, x)
 
-    inside = [slice(int(before), int(before) + n) for (before, _), n in zip(widths, x.shape, strict=True)]
-    shape = tuple(part.stop + int(after) for part, (_, after) in zip(inside, widths, strict=True))
+    inside = [slice(before, before + n) for (before, _), n in zip(widths, x.shape, strict=True)]
+    shape = tuple(part.stop + after for part, (_, after) in zip(inside, widths, strict=True))
     padded = wrap(dispatch.allocate_like(x.view, shape, x.dtype))
     padded[(*inside, ...)] = x
 
@@ -50,13 +49,26 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
     return padded
 
 
-def _pairs(name: str, given: Any, ndim: int) -> Any:
-    """A (before, after) pair for each axis."""
-    if isinstance(given, Tensor) and name == "constant_values" and not given.shape:
-        return [(given, given)] * ndim  # under `capture`, a float argument is a tensor
-    try:
-        return np.broadcast_to(np.array(given, object), (ndim, 2)).tolist()
-    except ValueError:
+def _check_pairs(name: str, shape: Shape, ndim: int) -> None:
+    if len(shape) > 2 or shape[-1:] not in ((), (1,), (2,)) or shape[:-1] not in ((), (1,), (ndim,)):
         raise ValueError(
-            f"{name} is a number, a (before, after) pair, or a pair for each of {ndim} axes; got {given!r}"
-        ) from None
+            f"{name} is a number, a (before, after) pair or a pair for each of {ndim} axes: got shape {shape}"
+        )
+
+
+def _widths(pad_width: Any, ndim: int) -> Any:
+    """A (before, after) pair of widths for each axis."""
+    widths = conversion.to_numpy(pad_width)
+    if widths.dtype.kind not in "iu" or (widths < 0).any():
+        raise ValueError(f"pad_width holds whole numbers that are not negative, got {pad_width!r}")
+    _check_pairs("pad_width", widths.shape, ndim)
+    return np.broadcast_to(widths, (ndim, 2)).tolist()
+
+
+def _border_values(constant_values: Any, x: Tensor) -> Any:
+    """A (before, after) pair of values for each axis. Under `capture`, they may be tensors."""
+    if np.isscalar(constant_values):
+        return [(constant_values, constant_values)] * x.ndim
+    values = Tensor(constant_values, x.dtype)
+    _check_pairs("constant_values", values.shape, x.ndim)
+    return wrap(values.view.broadcast((x.ndim, 2)))

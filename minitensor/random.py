@@ -17,7 +17,7 @@ from minitensor.backends.base import Backend
 from minitensor.backends.conversion import ShapeLike
 from minitensor.backends.dtypes import Array
 from minitensor.checks import whole_number
-from minitensor.tensor import Tensor, wrap
+from minitensor.tensor import Tensor, as_tensor, wrap
 
 
 def _initial_state(seed: int | None, purpose: int) -> Array:
@@ -40,7 +40,7 @@ _override: ContextVar[Tensor | None] = ContextVar("stream", default=None)
 
 
 def seed(seed: int) -> None:
-    """Restart the default stream, which initialises layers and feeds `rand`, `randn` and `randint`."""
+    """Restart the default stream, which initialises layers and feeds `rand` and the other draws."""
     global _default_state
     recording.refuse("seed", "call seed() before the function")
     _default_state = _initial_state(seed, 0)
@@ -92,3 +92,13 @@ def randint(low: int | Tensor, high: int | Tensor | None = None, size: ShapeLike
         raise ValueError(f"randint needs low < high, got {low} and {high}")
     shapes = [conversion.to_shape(size), span.shape if isinstance(span, Tensor) else ()]
     return (rand(dispatch.broadcast_shapes(*shapes), dtype="float64") * span).astype("int64") + low
+
+
+def permutation(x: int | Tensor) -> Tensor:
+    """The numbers 0 to x − 1 in a random order, or a copy of a tensor with its rows in a random order."""
+    if np.isscalar(x):
+        return rand(whole_number("the length of a permutation", x, least=0), dtype="float64").argsort()
+    rows = as_tensor(x)
+    if not rows.shape:
+        raise TypeError("permutation takes a whole number, or a tensor with rows to shuffle; got a scalar")
+    return rows[permutation(len(rows))]

@@ -12,15 +12,27 @@ from typing import Any, TypeVar
 import numpy as np
 
 from minitensor import indexing, trees
-from minitensor.backends import conversion, direct, dispatch, dtypes, promotion, recording, selection
+from minitensor.backends import (
+    composites,
+    conversion,
+    direct,
+    dispatch,
+    dtypes,
+    products,
+    promotion,
+    recording,
+    selection,
+)
 from minitensor.backends.conversion import Axes, ShapeLike
 from minitensor.backends.dtypes import BOOL, FLOAT64, INT64, Array, DType
 from minitensor.backends.memory import Shape, View
 from minitensor.backends.ops import Operand
+from minitensor.checks import unknown, whole_number
 
 Self = TypeVar("Self", bound="Tensor")
 # Keys that deepcopy's memo may hold, to convert every tensor in an object as it is copied.
 COPY_FLOATS_AS, COPY_TO_BACKEND = "minitensor: float dtype", "minitensor: backend"
+_SORTS = ("stable", "quicksort", "mergesort", "heapsort")
 _REFLECTED = {
     "add": "radd",
     "subtract": "rsub",
@@ -220,6 +232,10 @@ class Tensor:
         """A copy with one axis."""
         return self.copy().reshape(-1)
 
+    def ravel(self) -> Tensor:
+        """The elements along one axis: a view if they lie in row-major order, and otherwise a copy."""
+        return self.reshape(-1) if self.view.contiguous else self.flatten()
+
     def squeeze(self, axis: Axes = None) -> Tensor:
         """Drop the given axes of length 1, or all of them."""
         axes = [a for a in conversion.to_axes(axis, self.ndim) if axis is not None or self.shape[a] == 1]
@@ -233,6 +249,14 @@ class Tensor:
         if len(order) != self.ndim:
             raise ValueError(f"transposing a tensor of shape {self.shape} takes {self.ndim} axes, got {axes}")
         return self._derived(self.view.permuted(order))
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        """A view with two axes exchanged."""
+        first = conversion.to_axis(axis1, self.ndim)
+        second = conversion.to_axis(axis2, self.ndim)
+        order = list(range(self.ndim))
+        order[first], order[second] = second, first
+        return self.transpose(order)
 
     @property
     def T(self) -> Tensor:
@@ -313,7 +337,7 @@ class Tensor:
         return self ^ (True if self.dtype == BOOL else 255 if self.dtype == dtypes.UINT8 else -1)
 
     def __matmul__(self, other: Any) -> Tensor:
-        return wrap(dispatch.matmul(self.view, as_tensor(other, like=self).view))
+        return wrap(products.matmul(self.view, as_tensor(other, like=self).view))
 
     def __rmatmul__(self, other: Any) -> Tensor:
         return as_tensor(other, like=self) @ self
@@ -321,6 +345,31 @@ class Tensor:
     def __imatmul__(self: Self, other: Any) -> Self:
         self[...] = self @ other
         return self
+
+    def dot(self, other: Any) -> Tensor:
+        """NumPy's `dot`: `*` with a scalar, and `@` with a vector or a matrix."""
+        if not self.shape or np.isscalar(other):
+            return self * other
+        right = as_tensor(other, like=self)
+        if not right.shape:
+            return self * other
+        return (
+            self @ other if right.ndim <= 2 else wrap(products.dot(as_tensor(self, right).view, right.view))
+        )
+
+    def round(self, decimals: int = 0) -> Tensor:
+        """Each element rounded to that many decimal places. A half goes to the even neighbour."""
+        decimals = whole_number("decimals", decimals, least=-300)
+        if self.dtype.kind != "f":
+            return self.copy() if decimals >= 0 else self.astype(FLOAT64).round(decimals).astype(self.dtype)
+        if decimals:
+            scale = 10.0 ** min(abs(decimals), 300)
+            return (self * scale).round() / scale if decimals > 0 else (self / scale).round() * scale
+        # From `whole` on, floats have no fraction. So adding it makes the hardware round, half to even.
+        whole = 1 / float(np.finfo(self.view.dtype).eps)
+        magnitude = abs(self)
+        rounded = ((magnitude + whole) - whole) * apply("sign", self)
+        return apply("where", magnitude < whole, rounded, self)
 
     def clip(self, min: Any = None, max: Any = None) -> Tensor:
         """Each element limited to [min, max]. A bound of None is no bound."""
@@ -333,19 +382,29 @@ class Tensor:
     def _reduce(self, function: str, axis: Axes, keepdims: bool) -> Tensor:
         view = self.view
         axes = conversion.to_axes(axis, len(view.shape))
-        result = self._derived(dispatch.reduce(function, view, axes))
+        reduced = composites.prod(view, axes) if function == "prod" else dispatch.reduce(function, view, axes)
+        result = self._derived(reduced)
         return result.reshape(conversion.with_ones_at(view.shape, axes)) if keepdims else result
 
     def _count(self, axis: Axes) -> int:
         return math.prod(self.shape[a] for a in conversion.to_axes(axis, self.ndim))
 
-    def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        """The sum over the given axes, or over all."""
+    def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        """The sum over the given axes, or over all. The elements and the result take `dtype`, if given."""
+        if dtype is not None:
+            return self.astype(dtype).sum(axis, keepdims=keepdims).astype(dtype)
         return self._reduce("sum", axis, keepdims)
 
-    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    def prod(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        """The product over the given axes, or over all."""
+        if dtype is not None:
+            return self.astype(dtype).prod(axis, keepdims=keepdims).astype(dtype)
+        return self._reduce("prod", axis, keepdims)
+
+    def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
         """The mean over the given axes, or over all."""
-        return self.sum(axis, keepdims=keepdims) / self._count(axis)
+        mean = self.sum(axis, dtype, keepdims=keepdims) / self._count(axis)
+        return mean if dtype is None else mean.astype(dtype)
 
     def var(self, axis: Axes = None, *, keepdims: bool = False, ddof: int = 0) -> Tensor:
         """The sum of squared deviations from the mean, divided by n − ddof."""
@@ -380,6 +439,28 @@ class Tensor:
         """Whether every element is non-zero, over the given axes or over all."""
         return (self == 0).sum(axis, keepdims=keepdims) == 0
 
+    def _along(self, axis: int | None) -> tuple[View, int]:
+        """A view and one of its axes. With no axis given, or none to give, the view is flat."""
+        view = self.ravel().view if axis is None or not self.shape else self.view
+        return view, 0 if axis is None else conversion.to_axis(axis, len(view.shape))
+
+    def cumsum(self, axis: int | None = None, dtype: Any = None) -> Tensor:
+        """The running sums along an axis, or of the flattened tensor."""
+        if dtype is not None:
+            return self.astype(dtype).cumsum(axis).astype(dtype)
+        return self._derived(composites.cumsum(*self._along(axis)))
+
+    def argsort(
+        self, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None
+    ) -> Tensor:
+        """The indices that sort along an axis, or the flattened tensor. NaNs go last.
+
+        Ties always keep their order, whatever `kind` and `stable` ask for.
+        """
+        if kind not in (None, *_SORTS):
+            raise unknown("kind of sort", kind, _SORTS)
+        return self._derived(composites.argsort(*self._along(axis)))
+
 
 class Number(Tensor):
     """A Python float inside a captured function: a float64 scalar that, like a float, widens nothing."""
@@ -407,12 +488,12 @@ class ArrayArgument(Tensor):
     def __matmul__(self, other: Any) -> Tensor:
         if is_true_tensor(other):
             return as_tensor(self, like=other) @ as_tensor(other)
-        return self._derived(dispatch.matmul(self.view, _exact(other, self).view))
+        return self._derived(products.matmul(self.view, _exact(other, self).view))
 
     def __rmatmul__(self, other: Any) -> Tensor:
         if is_true_tensor(other):
             return as_tensor(other) @ as_tensor(self, like=other)
-        return self._derived(dispatch.matmul(_exact(other, self).view, self.view))
+        return self._derived(products.matmul(_exact(other, self).view, self.view))
 
 
 def is_true_tensor(value: Any) -> bool:

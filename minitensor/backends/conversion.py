@@ -84,6 +84,13 @@ def to_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     return resolved
 
 
+def to_axis(axis: int, ndim: int) -> int:
+    """One non-negative axis."""
+    if not isinstance(axis, int | np.integer):
+        raise TypeError(f"axis must be one whole number here, got {axis!r}")
+    return to_axes(axis, ndim)[0]
+
+
 def with_ones_at(shape: Shape, axes: Sequence[int]) -> Shape:
     """The shape of a reduction over `axes` that keeps them."""
     return tuple(1 if axis in axes else length for axis, length in enumerate(shape))

@@ -10,7 +10,7 @@ import numpy as np
 
 from minitensor.backends import direct, dtypes, recording
 from minitensor.backends.base import Backend
-from minitensor.backends.dtypes import FLOAT64, INT64, Array, DType
+from minitensor.backends.dtypes import INT64, Array, DType
 from minitensor.backends.memory import CHANNELS_FIRST, CHANNELS_LAST, Shape, View
 from minitensor.backends.ops import Op, Operand
 from minitensor.backends.recording import allocate, constant, emit, identity
@@ -116,39 +116,6 @@ def note_replays_write(view: View) -> None:
     recorded = recording.active()
     if recorded and view.buffer.owner is None:
         recorded.assigned.add(view.buffer)
-
-
-def matmul(a: View, b: View) -> View:
-    """NumPy's `@`: vectors gain and lose an axis, and leading axes are a batch."""
-    if product := direct.matmul(a, b):
-        return product
-    if not a.shape or not b.shape or a.shape[-1] != b.shape[max(-2, -len(b.shape))]:
-        raise ValueError(
-            f"cannot multiply matrices of shapes {a.shape} and {b.shape}: inner lengths must be equal"
-        )
-    if len(b.shape) == 1:
-        product = matmul(a, b.sliced([slice(None), None]))
-        return reshape(product, product.shape[:-1])
-    if len(a.shape) == 1:
-        return reshape(matmul(a.sliced([None]), b), (*b.shape[:-2], b.shape[-1]))
-    result = dtypes.promote(a.dtype, b.dtype)
-    dtype = result if result.kind == "f" else FLOAT64  # exact for integers up to 2**53
-    a = cast(a, dtype)
-    b = cast(b, dtype)
-    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    k, n = b.shape[-2:]
-    out = allocate(a.buffer.backend, (*batch, a.shape[-2], n), dtype)
-    if k == 0:
-        assign(out, 0)
-    elif len(b.shape) == 2:
-        rows = math.prod(a.shape[:-1])
-        emit(Op("matmul", "identity", dtype, (reshape(out, (rows, n)),), (reshape(a, (rows, k)), b)))
-    else:
-        a = a.broadcast(batch + a.shape[-2:])
-        b = b.broadcast(batch + b.shape[-2:])
-        for at in np.ndindex(*batch):
-            emit(Op("matmul", "identity", dtype, (out.sliced(at),), (a.sliced(at), b.sliced(at))))
-    return out if dtype == result else cast(copy(out, INT64), result)
 
 
 def reduce(function: str, view: View, axes: Sequence[int]) -> View:

@@ -88,6 +88,8 @@ def _pool(op: Op, out: Array, windows: Array, dy: Array | None = None) -> None:
     if dy is None:
         out[...] = windows.max(axis=(3, 4))
         return
+    if op.function == "gated_max_gradient":
+        dy = dy * (windows.max(axis=(3, 4)) > 0)
     p, q, r, i, j, n = windows.shape
     first_maximum = windows.reshape(p, q, r, i * j, n).argmax(axis=3, keepdims=True)  # (p, q, r, 1, n)
     is_chosen = np.arange(i * j)[:, None] == first_maximum  # (p, q, r, i * j, n)
