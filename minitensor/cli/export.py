@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from minitensor.policy.export import c_header, onnx_model
-    from minitensor.policy.export.standalone import identifier, weight_bytes, with_int8_weights
+    from minitensor.policy.export.model import identifier
+    from minitensor.policy.export.standalone import with_int8_weights
+    from minitensor.policy.export.weights import weight_bytes
     from minitensor.policy.policy import check_fits
     from minitensor.runs.policy_file import load_policy
     from minitensor.runs.progress import scores
@@ -58,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
                 results[kind] = f"  {scores(*outcome.averages(played))} over {len(played)} episodes"
     state.write_atomically(out, lambda draft: draft.write_bytes(contents["int8" if args.int8 else "float32"]))
     for kind in kinds:
-        weights = weight_bytes(policy, int8=kind == "int8")
+        weights = weight_bytes(policy.trace, int8=kind == "int8")
         sizes = f"weights {weights:,} bytes  file {len(contents[kind]):,} bytes"
         print(f"{kind}: {sizes}{results[kind]}")
     print(f"wrote {out}")

@@ -10,11 +10,12 @@ import numpy as np
 from minitensor.backends import dtypes, passes, recording, selection
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import Array, DType
-from minitensor.backends.memory import Buffer, Shape, View
+from minitensor.backends.memory import Buffer, Shape, View, row_major_strides
 from minitensor.backends.ops import Op, Operand
 from minitensor.functions import empty
 from minitensor.tensor import Tensor
 
+KINDS = ("map", "matmul", "conv", "pool", "reduce", "gather", "scatter", "random")
 _VARIABLE = object()  # the owner of every variable, which keeps it from getting memory
 
 
@@ -22,7 +23,8 @@ class Trace(NamedTuple):
     """A buffer is either a constant, which no op writes, or a variable, of which each row has its own.
 
     An input is a variable that no op writes. The first op to touch any other variable writes all of it.
-    A `matmul` is a plain product, and a `random` op has no inputs: it draws from the caller's stream.
+    A `matmul` or a `conv` is a plain product, and a `pool` is a "max". A `random` op has no inputs: it draws
+    from the caller's stream.
     """
 
     inputs: list[View]  # like the outputs, each has a first axis of length 1, for the batch
@@ -34,12 +36,22 @@ class Trace(NamedTuple):
         views = [*self.inputs, *(view for op in self.ops for view in op.views()), *self.outputs]
         return list(dict.fromkeys(view.buffer for view in views))
 
+    def finished_buffers(self) -> list[list[Buffer]]:
+        """For each op, the buffers that nothing needs after it."""
+        last_use = {view.buffer: at for at, op in enumerate(self.ops) for view in op.views()}
+        results = {view.buffer for view in self.outputs}
+        finished: list[list[Buffer]] = [[] for _ in self.ops]
+        for buffer, at in last_use.items():
+            if buffer not in results:
+                finished[at].append(buffer)
+        return finished
+
     def on(self, backend: Backend) -> Trace:
         """The same, with copies of its constants on `backend`."""
         copies = {
             old: constant(values(flat(old)), backend).buffer for old in self.buffers() if old.owner is None
         }
-        return self._replace(ops=[_with_buffers(op, copies) for op in self.ops])
+        return self._replace(ops=[with_buffers(op, copies) for op in self.ops])
 
 
 def variable(size: int, dtype: DType) -> Buffer:
@@ -73,11 +85,32 @@ def overwrites(op: Op) -> bool:
     return op.kind != "scatter" and is_whole(op.outputs[0])
 
 
-def _with_buffers(op: Op, buffers: dict[Buffer, Buffer]) -> Op:
+def with_buffers(op: Op, buffers: dict[Buffer, Buffer]) -> Op:
+    """The same op on other buffers."""
+
     def moved(x: Any) -> Any:
         return x._replace(buffer=buffers.get(x.buffer, x.buffer)) if isinstance(x, View) else x
 
     return op._replace(outputs=tuple(map(moved, op.outputs)), inputs=tuple(map(moved, op.inputs)))
+
+
+def _copy(target: View, source: Operand) -> Op:
+    return Op("map", "copy", dtypes.arithmetic(target.dtype), (target,), (source,))
+
+
+def _compact(view: View) -> Operand:
+    """A constant, or one number if all its elements are the same."""
+    array = values(view)
+    bits = array.view(f"u{array.itemsize}")  # 0.0 and -0.0 differ
+    number = float if view.dtype.kind == "f" else int
+    return number(array.flat[0]) if bits.min() == bits.max() else view
+
+
+def _check_is_traceable(op: Op) -> None:
+    if op.kind == recording.HOST:
+        raise ValueError("a forward pass that calls Python on the host cannot be saved or exported")
+    if op.kind not in KINDS or op.function == "max_gradient":
+        raise ValueError(f"a forward pass cannot be saved or exported with the op {op.kind} {op.function}")
 
 
 class _Tracer:
@@ -90,44 +123,75 @@ class _Tracer:
         self.ops: list[Op] = []
         # What stands for each recorded buffer at this point of the recording.
         self._current = {view.buffer: variable(view.size, view.dtype) for view in inputs}
-        self._writable: set[Buffer] = set()
+        self._writable: set[Buffer] = set()  # the variables that are not inputs
+        self._in_use: set[Buffer] = set()  # what the ops so far have read or written
+
+    def _append(self, op: Op) -> None:
+        self.ops.append(op)
+        self._in_use.update(view.buffer for view in op.views())
+
+    def _is_blank(self, buffer: Buffer) -> bool:
+        """Whether it is an intermediate that nothing has written yet."""
+        return buffer.owner is not None and buffer not in self._current
 
     def read(self, view: View) -> View:
         buffer = view.buffer
         if buffer not in self._current:
-            has_values = buffer.owner is None
-            array = values(flat(buffer)) if has_values else np.zeros(buffer.size, buffer.dtype)
+            array = np.zeros(buffer.size, buffer.dtype) if self._is_blank(buffer) else values(flat(buffer))
             self._current[buffer] = constant(array).buffer
         return view._replace(buffer=self._current[buffer])
 
     def as_variable(self, view: View, keep_values: bool = True) -> View:
         """The view, in a variable that ops may write."""
-        if self._current.get(view.buffer) not in self._writable:
-            fresh = variable(view.buffer.size, view.dtype)
-            if keep_values:
-                is_blank = view.buffer.owner is not None and view.buffer not in self._current
-                before = 0 if is_blank else self.read(flat(view.buffer))
-                self.ops.append(Op("map", "copy", dtypes.arithmetic(view.dtype), (flat(fresh),), (before,)))
-            self._current[view.buffer] = fresh
+        buffer = view.buffer
+        if self._current.get(buffer) not in self._writable:
+            fresh = variable(buffer.size, view.dtype)
+            if keep_values and self._is_blank(buffer):
+                self._append(_copy(flat(fresh), 0))
+            elif keep_values:
+                before = self.read(flat(buffer))
+                self._append(_copy(flat(fresh), before if is_variable(before) else _compact(before)))
+            self._current[buffer] = fresh
             self._writable.add(fresh)
         return self.read(view)
 
     def follow(self, op: Op) -> None:
-        if op.kind not in ("map", "matmul", "reduce", "gather", "scatter", "random"):
-            raise ValueError(f"a forward pass cannot be saved with a {op.kind!r} op in it")
+        _check_is_traceable(op)
         (out,) = op.outputs
         given = () if op.kind == "random" else op.inputs
         number = float if op.dtype.kind == "f" else int
-        inputs = tuple(self.read(x) if isinstance(x, View) else number(x) for x in given)
+        op = op._replace(inputs=tuple(self.read(x) if isinstance(x, View) else number(x) for x in given))
+        is_constant = op.kind != "random" and not any(map(is_variable, op.inputs))
         target = self._current.get(out.buffer)
-        is_in_variable = target is not None and target.owner is not None
-        if op.kind == "random" or is_in_variable or any(map(is_variable, inputs)):
-            out = self.as_variable(out, keep_values=not overwrites(op))
-            self.ops.append(op._replace(outputs=(out,), inputs=inputs))
-        else:
-            # Earlier ops may read the constant as it was, so the result goes to a copy.
-            self._current[out.buffer] = constant(values(self.read(flat(out.buffer)))).buffer
-            selection.named("numpy").execute(op._replace(outputs=(self.read(out),), inputs=inputs))
+        if is_constant and (target is None or target.owner is None):
+            self._compute(op)
+            return
+        if is_constant and op.kind not in ("map", "scatter"):  # a constant result goes into a variable
+            result = constant(np.zeros(out.shape, out.dtype))
+            selection.named("numpy").execute(op._replace(outputs=(result,)))
+            op = _copy(out, _compact(result))
+        out = self.as_variable(out, keep_values=not overwrites(op))
+        inputs = tuple(self._apart_from(out, x, op) if isinstance(x, View) else x for x in op.inputs)
+        self._append(op._replace(outputs=(out,), inputs=inputs))
+
+    def _apart_from(self, out: View, source: View, op: Op) -> View:
+        """Only a map may read the buffer that it writes, and only the very same view of it."""
+        if source.buffer is not out.buffer or (op.kind == "map" and source == out):
+            return source
+        copy = View(variable(source.size, source.dtype), source.shape, row_major_strides(source.shape))
+        self._append(_copy(copy, source))
+        return copy
+
+    def _compute(self, op: Op) -> None:
+        """Run an op on constants."""
+        (out,) = op.outputs
+        if self._is_blank(out.buffer) and op.function == "copy" and not isinstance(op.inputs[0], View):
+            # The rest is arbitrary, so it gets the same number. Then an image's padding needs no array.
+            out = flat(out.buffer)
+        before = self.read(flat(out.buffer))
+        if before.buffer in self._in_use:  # earlier ops read the constant as it was
+            self._current[out.buffer] = constant(values(before)).buffer
+        selection.named("numpy").execute(op._replace(outputs=(self.read(out),)))
 
 
 def record(function: Callable[..., Sequence[Tensor]], *rows: tuple[Shape, DType]) -> Trace:

@@ -8,7 +8,7 @@ from typing import Any
 
 from minitensor import state
 from minitensor.backends import dtypes, ops
-from minitensor.backends.dtypes import INT64, DType
+from minitensor.backends.dtypes import INT64, UINT8, DType
 from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op, Operand
 from minitensor.policy.trace import Trace, constant, flat, is_variable, is_whole, overwrites, values, variable
@@ -17,7 +17,7 @@ from minitensor.spaces.observations import Observations
 
 MOST_OPS = 100_000
 MOST_ELEMENTS = 2**27  # that the ops read and write for one row, beyond eight passes over the constants
-MOST_MULTIPLICATIONS = 2**36  # in the matrix products, for one row
+MOST_MULTIPLICATIONS = 2**36  # in the matrix products and convolutions, for one row
 MOST_INPUTS = 2**20  # beyond one for each constant
 _MOST_AXES = 30
 
@@ -145,12 +145,20 @@ def _fits(op: Op) -> bool:
     dtype = op.dtype
     if not all(isinstance(x, View) for x in op.inputs):
         return False
-    if op.kind in ("matmul", "reduce", "gather") and not any(map(is_variable, op.inputs)):
+    if op.kind not in ("scatter", "random") and not any(map(is_variable, op.inputs)):
         return False
+    is_plain_product = dtype.kind == "f" and op.function == "identity"
     expected: list[tuple[object, DType]] = []
     match op.kind, *(view.shape for view in op.views()):
-        case "matmul", _, (m, k), (_, n) if dtype.kind == "f" and op.function == "identity":
+        case "matmul", _, (m, k), (_, n) if is_plain_product:
             expected = [((m, n), dtype), ((m, k), dtype), ((k, n), dtype)]
+        case "conv", _, (g, p, q, r, i, j, k), (_, _, _, _, n) if is_plain_product:
+            _, a, _ = op.views()
+            windows = (g, p, q, r, i, j, k), UINT8 if a.dtype == UINT8 else dtype
+            expected = [((g, p, q, r, n), dtype), windows, ((g, i, j, k, n), dtype)]
+        case "pool", _, (p, q, r, i, j, n) if dtype.kind == "f" and op.function == "max":
+            if n == 1 or all(view.strides[-1:] == (1,) for view in op.views()):
+                expected = [((p, q, r, n), dtype), ((p, q, r, i, j, n), dtype)]
         case "reduce", _, (outer, n, inner) if dtype == dtypes.arithmetic(dtype):
             result = INT64 if op.function.startswith("arg") else dtype
             expected = [((outer, inner), result), ((outer, n, inner), dtype)]
@@ -169,8 +177,8 @@ def _check_cost(trace: Trace, held: int) -> None:
     views = [*trace.inputs, *(view for op in trace.ops for view in op.views()), *trace.outputs]
     elements = sum(view.size for view in views)
     _require(elements <= MOST_ELEMENTS + 8 * held, f"its ops touch {elements:,} numbers, which is too many")
-    products = [list(op.views()) for op in trace.ops if op.kind == "matmul"]
-    work = sum(out.size * a.shape[1] for out, a, _ in products)
+    products = [list(op.views()) for op in trace.ops if op.kind in ("matmul", "conv")]
+    work = sum(a.size * b.shape[-1] for _, a, b in products)
     _require(work <= MOST_MULTIPLICATIONS, f"its ops take {work:,} multiplications, which is too many")
 
 

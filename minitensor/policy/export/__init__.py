@@ -1,1 +1,1 @@
-"""A policy as a file that runs without minitensor."""
+"""A network or a policy as a file that runs without minitensor."""
