@@ -81,6 +81,7 @@ if TYPE_CHECKING:
     from minitensor import rl as rl
     from minitensor import tasks as tasks
     from minitensor.envs.remote.client import RemoteEnv
+    from minitensor.policy.export.network import export
     from minitensor.runs.policy_file import load_policy
 
 __version__ = "0.1.0"
@@ -126,6 +127,7 @@ __all__ = [
     "dot",
     "exp",
     "expand_dims",
+    "export",
     "eye",
     "floor",
     "full",
@@ -185,6 +187,8 @@ if not TYPE_CHECKING:
         # Loaded when used, so that `import minitensor` costs NumPy alone.
         if name == "load_policy":
             return importlib.import_module("minitensor.runs.policy_file").load_policy
+        if name == "export":
+            return importlib.import_module("minitensor.policy.export.network").export
         if name == "RemoteEnv":
             return importlib.import_module("minitensor.envs.remote.client").RemoteEnv
         if name in ("rl", "tasks"):

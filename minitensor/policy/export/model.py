@@ -11,6 +11,8 @@ from minitensor.backends.dtypes import DType
 from minitensor.backends.memory import Shape
 from minitensor.policy.trace import Trace
 
+Axes = Sequence[int | None]  # a batch axis for each array, or None for one that all rows share
+
 
 class Port(NamedTuple):
     """An input or an output."""
