@@ -47,6 +47,7 @@ from minitensor.functions import (
 from minitensor.gradcheck import gradcheck
 from minitensor.nn.activations import ELU, GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Tanh
 from minitensor.nn.convolution import Conv2d
+from minitensor.nn.dropout import Dropout
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
@@ -95,6 +96,7 @@ __all__ = [
     "AvgPool2d",
     "Conv2d",
     "CrossEntropyLoss",
+    "Dropout",
     "HuberLoss",
     "Layer",
     "LayerNorm",

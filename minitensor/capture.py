@@ -11,7 +11,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import numpy as np
 
-from minitensor import python_state, trees
+from minitensor import flags, python_state, trees
 from minitensor.backends import conversion, recording, selection
 from minitensor.backends.base import Backend
 from minitensor.backends.memory import View
@@ -91,7 +91,7 @@ class Captured(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._backend = backend
-        self._replays: dict[Hashable, Replay] = {}
+        self._replays: dict[tuple[Hashable, flags.Conditions], Replay] = {}
         self._latest: tuple[Hashable, Replay | None] = (None, None)  # comparing is quicker than hashing
         self._evictions = 0
         self._lock = threading.RLock()  # a recording's memory serves one call at a time
@@ -119,10 +119,15 @@ class Captured(Generic[P, R]):
                 tensor_backend = given.buffer.backend
                 break
         backend = self._backend or tensor_backend or selection.current()
-        key = backend, *signature
+        key = backend, flags.predicting.get(), *signature
         with self._lock:
             latest_key, replay = self._latest
-            if replay is None or key != latest_key or replay.has_stale_arguments:
+            if (
+                replay is None
+                or key != latest_key
+                or replay.has_stale_arguments
+                or not replay.conditions.hold()
+            ):
                 replay = self._replay_for(key, backend, args, kwargs)
             if replay.has_effects:
                 # Under `predict` every write must be seen, so that it can be undone.
@@ -130,20 +135,22 @@ class Captured(Generic[P, R]):
                 if recording.undo_log() or (may_alias and replay.is_aliased(inputs)):
                     with selection.using(backend):
                         return self._call_plainly(repeats, args, kwargs)
-                if replay.changed_containers:
+                if replay.changes_python_state:
                     return self._call_one_by_one(replay, inputs, repeats, args, kwargs)
             result: R = replay.run(inputs, repeats)
             return result
 
     def _replay_for(self, key: Hashable, backend: Backend, args: Any, kwargs: Any) -> Replay:
-        replay = self._replays.pop(key, None)
+        fitting = (entry for entry in reversed(self._replays) if entry[0] == key and entry[1].hold())
+        entry = next(fitting, None)
+        replay = None if entry is None else self._replays.pop(entry)
         if replay and replay.has_stale_arguments and replay.has_stale_arguments():
             replay = None
             self._count_eviction()
         if replay is None:
             self._latest = (None, None)
             replay = Replay(self._function, backend, args, kwargs)
-        self._replays[key] = replay
+        self._replays[key, replay.conditions] = replay
         self._latest = (key, replay)
         if len(self._replays) > MAX_RECORDINGS:
             del self._replays[next(iter(self._replays))]
@@ -161,9 +168,10 @@ class Captured(Generic[P, R]):
             )
 
     def _call_one_by_one(self, replay: Replay, inputs: list[Any], repeats: int, args: Any, kwargs: Any) -> R:
-        """Each call changes a list or a dict among the arguments, and the next must see that."""
+        """Each call changes a layer's mode, or a list or a dict among the arguments, and the next must see that."""
         result: R = replay.run(inputs, 1)
         replay.update_containers(args, kwargs)
+        replay.conditions.apply_changes()
         for _ in range(repeats - 1):
             result = self._call(1, args, kwargs)
         return result
@@ -227,8 +235,8 @@ def capture(function: Callable[P, R]) -> Captured[P, R]:
     """Record `function` on first use and replay it from then on: the same result, faster.
 
     Tensor, array and float arguments are inputs. Their shapes, and all other arguments, choose the
-    recording. Tensors that the function reaches in any other way are read and written where they lie;
-    Python values, and the branches taken on them, are frozen when it is recorded. A function that
-    carries state from call to call in a Python variable gets an error or a warning.
+    recording, as the layers' modes do. Tensors that the function reaches in any other way are read and
+    written where they lie; Python values, and the branches taken on them, are frozen when it is recorded.
+    A function that carries state from call to call in a Python variable gets an error or a warning.
     """
     return Captured(function)

@@ -19,6 +19,7 @@ from minitensor import python_state, trees
 from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op
 from minitensor.backends.recording import EscapedError, Recording
+from minitensor.flags import Conditions
 from minitensor.python_state import MISSING, PLAIN, Change, Snapshot, Stream
 from minitensor.tensor import Tensor
 
@@ -33,6 +34,7 @@ class Trace(NamedTuple):
     arguments: list[Any]  # every node of the arguments that the function was given, as they were before it
     contents: list[Any]  # a shallow copy of each of those that is a list or a dict
     result: Any
+    conditions: Conditions
 
 
 class StateCheck:

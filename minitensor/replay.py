@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minitensor import trees
+from minitensor import flags, trees
 from minitensor.backends import conversion, dispatch, dtypes, passes, recording
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import FLOAT32, FLOAT64, DType
@@ -72,7 +72,7 @@ def _trace(function: Callable[..., Any], backend: Backend, arguments: Any) -> Tr
             return array_stand_in(new_slot(array.shape, _exact_dtype(array.dtype)), arguments)
         return value
 
-    with recording.record(backend) as recorded:
+    with recording.record(backend) as recorded, flags.noting_conditions() as conditions:
         args, kwargs = stand_ins = trees.map_leaves(stand_in, arguments)
         nodes = list(trees.nodes(stand_ins))
         contents = [copy.copy(node) if isinstance(node, list | dict) else None for node in nodes]
@@ -80,7 +80,7 @@ def _trace(function: Callable[..., Any], backend: Backend, arguments: Any) -> Tr
         for node in trees.nodes((result, stand_ins)):
             if isinstance(node, Tensor):
                 recording.check_usable(node.view, backend)
-    return Trace(recorded, slots, nodes, contents, result)
+    return Trace(recorded, slots, nodes, contents, result, conditions)
 
 
 def _has_same_items(before: Any, after: Any) -> bool:
@@ -129,6 +129,7 @@ class Replay:
         trace = trace_once()
         check.verify(trace, trace_once)
         self.has_stale_arguments = check.watch_arguments()
+        self.conditions = trace.conditions
 
         # A list or a dict that the function changed is one more result.
         self._result = trace.result
@@ -152,7 +153,8 @@ class Replay:
         ]
         self.program = Program(recorded, self.slots + results)
         self.changed = [at for at, slot in enumerate(self.slots) if slot.buffer in self.program.written]
-        self.has_effects = bool(self.changed or self.changed_containers) or any(
+        self.changes_python_state = bool(self.changed_containers or self.conditions.changes)
+        self.has_effects = bool(self.changed or self.changes_python_state) or any(
             buffer.owner is None for buffer in self.program.written
         )
         self._writers = [backend.writer(slot) for slot in self.slots]

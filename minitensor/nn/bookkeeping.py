@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
-from minitensor import python_state, trees
+from minitensor import flags, python_state, trees
 from minitensor.backends import recording
 from minitensor.backends.memory import Buffer
 from minitensor.backends.ops import Op
@@ -146,6 +146,7 @@ def predict(layer: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if outer_log:  # the outer call must still see those writes
         for tensor in tensors_in([args, kwargs]):
             outer_log.save(tensor.view)
+    token = flags.predicting.set(True)
     try:
         with running(None, None), recording.logging_to(log):
             output = layer.forward(x, *args, **kwargs)
@@ -158,6 +159,7 @@ def predict(layer: Any, x: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
         return trees.map_leaves(rescued, output)
     finally:
+        flags.predicting.reset(token)
         if log.old_values:
             log.undo()
 

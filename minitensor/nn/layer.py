@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from minitensor import state
+from minitensor import state, trees
 from minitensor.backends import dtypes
 from minitensor.nn import bookkeeping
+from minitensor.nn.mode import Mode
 from minitensor.parameter import Parameter
 from minitensor.tensor import COPY_FLOATS_AS, Tensor
 
@@ -22,11 +24,16 @@ class Layer:
     parameter's `grad` and returns the input's gradient. `predict` and `parameters=False` then just work.
     """
 
+    training = Mode()
+    """True at first, and False after `eval()` or inside `predict`."""
     latest_forward_pass: bookkeeping.ForwardPass | None = None
     state_tensor_names: tuple[str, ...] = ()  # of the plain tensors that it was built with
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        declared = inspect.getattr_static(cls, "training")
+        if isinstance(declared, bool):
+            cls.training = Mode(declared)
         managers = {"forward": bookkeeping.managed_forward, "compute_gradient": bookkeeping.managed_backward}
         for name, manage in managers.items():
             author = next(base for base in cls.__mro__ if name in vars(base))
@@ -49,9 +56,24 @@ class Layer:
         return self.forward(x, *args, **kwargs)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """The output alone: it keeps nothing, changes no state, and disturbs no pending backward pass."""
+        """The output in evaluation mode. It keeps nothing, changes no state and disturbs no backward pass."""
         output: Tensor = bookkeeping.predict(self, x, args, kwargs)
         return output
+
+    def train(self: Self, mode: bool = True) -> Self:
+        """Put this layer and every layer inside it in training mode, or with False in evaluation mode."""
+        if not isinstance(mode, bool):
+            raise TypeError(f"train(mode) takes True or False, got {type(mode).__name__}")
+        _set_mode(self, mode, {id(self)})
+        return self
+
+    def eval(self: Self) -> Self:
+        """Put this layer and every layer inside it in evaluation mode."""
+        if _overrides_train(self):
+            self.train(False)
+        else:
+            Layer.train(self, False)
+        return self
 
     def named_members(self) -> Mapping[str, Any]:
         """Where to look for parameters, by the names that they get in a state dict."""
@@ -126,10 +148,35 @@ class Layer:
         super().__setattr__(name, value)
 
 
-def check_input(layer: Layer, x: object, features: int, like: Tensor) -> None:
-    """Raise unless `x` is a tensor of shape (..., features) and of `like`'s dtype."""
+def _overrides_train(layer: Layer) -> bool:
+    """Whether it has its own `train(mode)`. A `train` with other arguments is for something else."""
+    train = type(layer).train
+    if train is Layer.train or not inspect.isfunction(train):
+        return False
+    return list(inspect.signature(train).parameters)[1:] == ["mode"]
+
+
+def _set_mode(layer: Layer, mode: bool, seen: set[int]) -> None:
+    if isinstance(inspect.getattr_static(layer, "training"), Mode) and "training" not in vars(layer):
+        layer.training = mode
+    for inner in trees.nodes(dict(layer.named_members())):
+        if isinstance(inner, Layer) and id(inner) not in seen:
+            seen.add(id(inner))
+            if _overrides_train(inner):
+                inner.train(mode)
+            else:
+                _set_mode(inner, mode, seen)
+
+
+def check_tensor(layer: Layer, x: object) -> None:
+    """Raise unless `x` is a tensor."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{layer} takes a Tensor, got {type(x).__name__}: wrap it in Tensor(...)")
+
+
+def check_input(layer: Layer, x: Tensor, features: int, like: Tensor) -> None:
+    """Raise unless `x` is a tensor of shape (..., features) and of `like`'s dtype."""
+    check_tensor(layer, x)
     if x.shape[-1:] != (features,):
         raise ValueError(f"{layer} takes inputs of shape (..., {features}), got shape {x.shape}")
     if x.dtype != like.dtype:

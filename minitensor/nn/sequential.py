@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from minitensor.nn.activations import ReLU, Tanh, check_activation
+from minitensor.nn.activations import activation_layer, check_activation
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
@@ -87,5 +87,5 @@ class MLP(Sequential):
             if layer_norm:
                 layers.append(LayerNorm(outputs, dtype=dtype))
             if layer_norm and activation:
-                layers.append(ReLU() if activation == "relu" else Tanh())
+                layers.append(activation_layer(activation))
         super().__init__(*layers, Linear(*last, output_activation, dtype=dtype))
