@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from minitensor import nested
 from minitensor.backends.dtypes import Array
 from minitensor.tensor import Tensor
 
@@ -26,6 +28,7 @@ Entry = TypeVar("Entry")
 FORMAT_VERSION = 2  # runs/migrations.py says what each version changed
 DRAFT_SUFFIX = ".tmp"
 _METADATA_KEY = "minitensor"
+_MOST_LISTED_NUMBERS = 10**8  # in the lists that make one array
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> StateDict:
@@ -126,8 +129,6 @@ def write_file(path: PathLike, state: Mapping[str, Any], header: Mapping[str, An
     from safetensors import SafetensorError
     from safetensors import numpy as safetensors
 
-    if not isinstance(state, Mapping):
-        raise TypeError(f"save(state, path) takes a state dict first, got {type(state).__name__}")
     # safetensors ignores strides, so each array must be row-major.
     arrays = {name: np.asarray(value, order="C") for name, value in state.items()}
     for name, array in arrays.items():
@@ -189,11 +190,59 @@ def read_file(path: PathLike) -> tuple[StateDict, dict[str, Any]]:
     return state, header
 
 
-def save(state: Mapping[str, Any], path: PathLike) -> None:
-    """Write a state dict as a safetensors file."""
-    write_file(path, state, {})
+def _as_array(value: Any) -> Array | None:
+    """`value` as an array of numbers, or None if it is not one."""
+    # NumPy would never finish reading a list that holds itself, so look at the shape first.
+    first = value
+    shape: list[int] = []
+    while isinstance(first, list | tuple) and first:
+        shape.append(len(first))
+        if len(shape) > nested.MAX_DEPTH or math.prod(shape) > _MOST_LISTED_NUMBERS:
+            return None
+        first = first[0]
+    if isinstance(first, Mapping | str) or hasattr(first, "state_dict"):
+        return None
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError):  # rows of different lengths
+        return None
+    return array if nested.holds_numbers(array.dtype) else None
 
 
-def load(path: PathLike) -> StateDict:
-    """Read a safetensors file as NumPy arrays, in the order that they were saved."""
-    return read_file(path)[0]
+def _as_flat(state: Mapping[Any, Any]) -> StateDict | None:
+    """The state as named arrays, or None if it holds anything else."""
+    arrays = {}
+    for name, value in state.items():
+        if not isinstance(name, str) or name == nested.RESERVED_NAME or (array := _as_array(value)) is None:
+            return None
+        arrays[name] = array
+    return arrays
+
+
+def save(state: Mapping[Any, Any], path: PathLike) -> None:
+    """Write a state dict, or a checkpoint that nests several, as a safetensors file. Nothing is pickled.
+
+    A checkpoint may hold tensors, arrays, numbers, strings and None, in dicts, lists and tuples.
+    """
+    if not isinstance(state, Mapping):
+        raise TypeError(f"save(state, path) takes a state dict first, got {type(state).__name__}")
+    if (arrays := _as_flat(state)) is not None:
+        write_file(path, arrays, {})
+    else:
+        arrays, structure = nested.split(state)
+        write_file(path, arrays, {"structure": structure})
+
+
+def load(path: PathLike) -> dict[Any, Any]:
+    """Read what `save` wrote, in the same order, or any other safetensors file.
+
+    A dict of nothing but named arrays, numbers and lists of numbers comes back as NumPy arrays. Any other
+    checkpoint keeps its structure and its types.
+    """
+    arrays, header = read_file(path)
+    if "structure" not in header:
+        return arrays
+    try:
+        return dict(nested.join(arrays, header["structure"]))
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: its structure cannot be read ({error})") from None

@@ -57,7 +57,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "w.safetensors"
     mt.save({"w": np.ones(1)}, path)
     with pytest.raises(TypeError, match="cannot save 'w'"):
-        mt.save({"w": "text"}, path)
+        mt.save({"w": object()}, path)
 
     def full_disk(_):
         raise OSError(28, "No space left on device")
