@@ -45,16 +45,18 @@ from minitensor.functions import (
     zeros_like,
 )
 from minitensor.gradcheck import gradcheck
+from minitensor.nn import init
 from minitensor.nn.activations import ELU, GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Tanh
 from minitensor.nn.convolution import Conv2d
 from minitensor.nn.dropout import Dropout
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
-from minitensor.nn.losses import CrossEntropyLoss, HuberLoss, MSELoss
+from minitensor.nn.losses import BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss
 from minitensor.nn.pooling import AvgPool2d, MaxPool2d
 from minitensor.nn.recurrent import GRU, LSTM
 from minitensor.nn.sequential import MLP, Sequential
+from minitensor.nn.softmax import log_softmax, logsumexp, softmax
 from minitensor.nn.upsample import Upsample
 from minitensor.padding import pad
 from minitensor.parameter import Parameter
@@ -94,10 +96,12 @@ __all__ = [
     "LSTM",
     "MLP",
     "AvgPool2d",
+    "BCEWithLogitsLoss",
     "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
     "HuberLoss",
+    "L1Loss",
     "Layer",
     "LayerNorm",
     "LeakyReLU",
@@ -135,6 +139,7 @@ __all__ = [
     "full",
     "get_backend",
     "gradcheck",
+    "init",
     "isfinite",
     "isinf",
     "isnan",
@@ -143,6 +148,8 @@ __all__ = [
     "load_policy",
     "log",
     "log1p",
+    "log_softmax",
+    "logsumexp",
     "matmul",
     "max",
     "maximum",
@@ -167,6 +174,7 @@ __all__ = [
     "sigmoid",
     "sign",
     "sin",
+    "softmax",
     "split",
     "sqrt",
     "squeeze",

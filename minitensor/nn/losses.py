@@ -7,16 +7,16 @@ import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
+import numpy as np
+
 from minitensor.backends import dispatch, recording
 from minitensor.checks import real_number
-from minitensor.functions import exp, log, where
+from minitensor.functions import exp, log1p, maximum, sigmoid, sign, where
 from minitensor.nn import bookkeeping
+from minitensor.nn.softmax import log_softmax
 from minitensor.tensor import Tensor, as_tensor, wrap
 
-_BINARY_ADVICE = (
-    "For two classes with one logit z a row, you want binary cross-entropy: give the network two outputs, or "
-    "pass the logits concat([zeros_like(z), z], axis=-1), with z of shape (..., 1) and integer labels"
-)
+_BINARY_ADVICE = "For two classes with one logit a row, you want binary cross-entropy: use BCEWithLogitsLoss"
 
 
 class Loss(ABC):
@@ -74,6 +74,18 @@ class MSELoss(Loss):
         return self._error * (2 / self._error.size)
 
 
+class L1Loss(Loss):
+    """The mean of |prediction − target| over all elements. Where they are equal, the gradient is 0."""
+
+    def _forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        self._check_alike(prediction, target)
+        self._error = prediction - target
+        return abs(self._error).mean()
+
+    def _backward(self) -> Tensor:
+        return sign(self._error) / self._error.size
+
+
 class HuberLoss(Loss):
     """Half the squared error up to `delta`, and linear beyond it, averaged over all elements."""
 
@@ -88,6 +100,54 @@ class HuberLoss(Loss):
 
     def _backward(self) -> Tensor:
         return self._slope / self._slope.size
+
+
+class BCEWithLogitsLoss(Loss):
+    """Binary cross-entropy of logits z: the mean of −w t log σ(z) − (1 − t) log σ(−z) over all elements.
+
+    The target t has the logits' shape, and holds probabilities, booleans, or the integers 0 and 1.
+    `pos_weight`, w, is a number or one for each class along the last axis.
+    """
+
+    def __init__(self, *, pos_weight: Any = None) -> None:
+        if pos_weight is not None and not isinstance(pos_weight, Tensor):
+            pos_weight = np.array(pos_weight)
+            if pos_weight.dtype.kind not in "fiu" or not (np.isfinite(pos_weight) & (pos_weight >= 0)).all():
+                raise ValueError(f"pos_weight must hold finite numbers of at least 0, got {pos_weight}")
+        self.pos_weight = pos_weight
+
+    def _forward(self, prediction: Tensor, target: Tensor) -> Tensor:
+        target = self._probabilities(prediction, target)
+        self._logits = z = prediction.copy()
+        self._positive = target * self._pos_weight_for(z)  # w t
+        self._negative = 1 - target
+        # −log σ(z) = max(−z, 0) + log(1 + exp(−|z|)), in which exp cannot overflow.
+        tail = log1p(exp(-abs(z)))
+        return (self._positive * (maximum(-z, 0) + tail) + self._negative * (maximum(z, 0) + tail)).mean()
+
+    def _backward(self) -> Tensor:
+        z = self._logits
+        return (self._negative * sigmoid(z) - self._positive * sigmoid(-z)) / z.size
+
+    def _probabilities(self, logits: Tensor, target: Tensor) -> Tensor:
+        if target.dtype.kind in "iu":
+            target = _checked_labels(self, target, as_tensor(range(2), like=logits))
+        if target.dtype.kind != "f":
+            target = target.astype(logits.dtype)
+        self._check_alike(logits, target)
+        return target
+
+    def _pos_weight_for(self, logits: Tensor) -> Tensor | float:
+        if self.pos_weight is None:
+            return 1.0
+        weight = as_tensor(self.pos_weight, like=logits)
+        lengths = zip(weight.shape[::-1], logits.shape[::-1], strict=False)
+        if weight.ndim > logits.ndim or any(own not in (1, needed) for own, needed in lengths):
+            raise ValueError(
+                f"BCEWithLogitsLoss has a pos_weight of shape {weight.shape}, which does not broadcast to "
+                f"the logits' shape, {logits.shape}"
+            )
+        return weight.astype(logits.dtype)
 
 
 class CrossEntropyLoss(Loss):
@@ -105,8 +165,7 @@ class CrossEntropyLoss(Loss):
                 f"always 1, so the loss would always be 0. {_BINARY_ADVICE}"
             )
         self._target = self._probabilities(prediction, target)
-        shifted = prediction - prediction.max(axis=-1, keepdims=True)  # so that exp cannot overflow
-        self._log_softmax = shifted - log(exp(shifted).sum(axis=-1, keepdims=True))
+        self._log_softmax = log_softmax(prediction)
         self._rows = math.prod(prediction.shape[:-1])
         # A class masked out with a logit of −inf costs nothing unless it is the target.
         return where(self._target != 0, self._target * self._log_softmax, 0).sum() / -self._rows
@@ -132,8 +191,14 @@ class CrossEntropyLoss(Loss):
                 f"shape {logits.shape}, got {target.dtype} of shape {target.shape}{advice}"
             )
         classes = as_tensor(range(logits.shape[-1]), like=logits)
-        try:  # looking each label up checks its range, on replay too
-            labels = wrap(dispatch.gather(classes.view, target.view, "strict"))
-        except IndexError as error:
-            raise IndexError(f"CrossEntropyLoss needs labels from 0 to {len(classes) - 1}: {error}") from None
+        labels = _checked_labels(self, target, classes)
         return (labels[..., None] == classes).astype(logits.dtype)
+
+
+def _checked_labels(loss: Loss, labels: Tensor, classes: Tensor) -> Tensor:
+    """Looking each label up among the classes 0, 1, 2, ... checks its range, on replay too."""
+    try:
+        return wrap(dispatch.gather(classes.view, labels.view, "strict"))
+    except IndexError as error:
+        name = type(loss).__name__
+        raise IndexError(f"{name} needs labels from 0 to {len(classes) - 1}: {error}") from None
