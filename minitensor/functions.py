@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from minitensor.backends import conversion, dispatch, dtypes, recording, selection
+from minitensor.backends import conversion, direct, dispatch, dtypes, recording, selection
 from minitensor.backends.conversion import ShapeLike
 from minitensor.checks import whole_number
 from minitensor.tensor import Tensor, apply, as_tensor, is_true_tensor, wrap
@@ -73,7 +73,7 @@ def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dty
     start = Tensor(start, "float64")
     stop = Tensor(stop, "float64")
     step = (stop - start) / max(num - 1 if endpoint else num, 1)
-    values = arange(num, dtype="float64").reshape(num, *[1] * step.ndim) * step + start
+    values: Tensor = arange(num, dtype="float64").reshape(num, *[1] * step.ndim) * step + start
     if endpoint and num > 1:
         values[-1] = stop
     return (values if dtypes.parse(dtype).kind == "f" else floor(values)).astype(dtype)
@@ -135,11 +135,12 @@ def dot(a: Any, b: Any) -> Tensor:
     return as_tensor(a, like=b if is_true_tensor(b) else None).dot(b)
 
 
-def _apply(function: str, first: Any, *rest: Any) -> Tensor:
+def _apply(function: str, *values: Any) -> Tensor:
     """These always give a Tensor, whether a float argument is a float or, under capture, a Number."""
-    if type(first) is not Tensor and not any(map(is_true_tensor, (first, *rest))):
-        first = as_tensor(first)
-    return apply(function, first, *rest)
+    if view := direct.elementwise(function, values):
+        return wrap(view)
+    first, *rest = values
+    return apply(function, first if any(map(is_true_tensor, values)) else as_tensor(first), *rest)
 
 
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:

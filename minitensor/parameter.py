@@ -11,17 +11,18 @@ from minitensor.backends import dispatch, dtypes, recording, selection
 from minitensor.functions import zeros, zeros_like
 from minitensor.tensor import Tensor
 
-_discarding: ContextVar[bool] = ContextVar("discarding gradients", default=False)
+# While it is set, `.grad` is a throwaway. Recording drops the work that only feeds it.
+discarding: ContextVar[bool] = ContextVar("discarding gradients", default=False)
 
 
 @contextmanager
 def discarding_gradients(discard: bool) -> Iterator[None]:
-    """Within the block, `.grad` is a throwaway. Recording drops the work that only feeds it."""
-    token = _discarding.set(discard or _discarding.get())
+    """Set `discarding` within the block, if `discard` says so."""
+    token = discarding.set(discard or discarding.get())
     try:
         yield
     finally:
-        _discarding.reset(token)
+        discarding.reset(token)
 
 
 class Parameter(Tensor):
@@ -51,11 +52,11 @@ class Parameter(Tensor):
     @property
     def grad(self) -> Tensor:
         """The sum of the gradients since the last step. Assigning None clears it."""
-        return zeros_like(self) if _discarding.get() else self.grad_sum
+        return zeros_like(self) if discarding.get() else self.grad_sum
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        if _discarding.get() or value is self.grad_sum:  # `p.grad += g` ends by assigning it to itself
+        if discarding.get() or value is self.grad_sum:  # `p.grad += g` ends by assigning it to itself
             return
         if value is None:
             dispatch.assign(self.grad_sum.view, 0)

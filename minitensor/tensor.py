@@ -55,7 +55,12 @@ _REFLECTED = {
 
 
 def _binary(function: str, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: apply(function, other, self) if swapped else apply(function, self, other)
+    def method(self: Tensor, other: Any) -> Tensor:
+        values = (other, self) if swapped else (self, other)
+        view = direct.elementwise(function, values)
+        return apply(function, *values) if view is None else wrap(view)
+
+    return method
 
 
 def _in_place(function: str) -> Callable[[Self, Any], Self]:
@@ -337,7 +342,7 @@ class Tensor:
         return self ^ (True if self.dtype == BOOL else 255 if self.dtype == dtypes.UINT8 else -1)
 
     def __matmul__(self, other: Any) -> Tensor:
-        return wrap(products.matmul(self.view, as_tensor(other, like=self).view))
+        return wrap(products.matmul(self.view, as_tensor(other, self).view))
 
     def __rmatmul__(self, other: Any) -> Tensor:
         return as_tensor(other, like=self) @ self
@@ -349,10 +354,10 @@ class Tensor:
     def dot(self, other: Any) -> Tensor:
         """NumPy's `dot`: `*` with a scalar, and `@` with a vector or a matrix."""
         if not self.shape or np.isscalar(other):
-            return self * other
+            return apply("multiply", self, other)
         right = as_tensor(other, like=self)
         if not right.shape:
-            return self * other
+            return apply("multiply", self, other)
         return (
             self @ other if right.ndim <= 2 else wrap(products.dot(as_tensor(self, right).view, right.view))
         )

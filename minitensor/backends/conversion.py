@@ -69,10 +69,15 @@ def infer_shape(wanted: Shape, current: Shape) -> Shape:
     return shape
 
 
+@functools.cache
+def _all_axes(ndim: int) -> tuple[int, ...]:
+    return tuple(range(ndim))
+
+
 def to_axes(axes: Axes, ndim: int) -> tuple[int, ...]:
     """Non-negative axes in the order given; None means all."""
     if axes is None:
-        return tuple(range(ndim))
+        return _all_axes(ndim)
     if type(axes) is int and 0 <= axes < ndim:
         return (axes,)
     given = integers([axes])

@@ -37,13 +37,13 @@ def elementwise(function: str, values: Sequence[Any], out: View | None = None) -
         return None
     backend = None
     sources = None
-    arguments: tuple[Any, ...] = ()
-    signature: tuple[Any, ...] = (function,)
+    call: list[Any] = [None]  # the kernel, then its arguments
+    signature: list[Any] = [function]
     for value in values:
         view = getattr(value, "view", None)
         if type(view) is not View:
-            arguments += (value,)
-            signature += (type(value),)
+            call.append(value)
+            signature.append(type(value))
             continue
         buffer = view.buffer
         array = view.array
@@ -54,17 +54,18 @@ def elementwise(function: str, values: Sequence[Any], out: View | None = None) -
         backend = buffer.backend
         if buffer.sources:
             sources = merged_sources(sources, buffer.sources) if sources else buffer.sources
-        arguments += (array,)
-        signature += (buffer.dtype,)
-    kernel = _map_kernel(*signature)
+        call.append(array)
+        signature.append(buffer.dtype)
+    kernel = call[0] = _map_kernel(*signature)
     if kernel is None or backend is None:
         return None
     try:
         if out is None:
-            return _new_view(backend, without_warnings().run(kernel, *arguments), sources)
+            return _new_view(backend, without_warnings().run(*call), sources)
         if type(kernel) is not np.ufunc or undo_log() is not None:
             return None
-        without_warnings().run(kernel, *arguments, out.array)
+        call.append(out.array)
+        without_warnings().run(*call)
     except _NUMPY_REFUSES:
         return None
     if sources and out.buffer.write_flag is None:
@@ -113,7 +114,8 @@ def matmul(a: View, b: View) -> View | None:
     right = _array(b, backend)
     if left is None or right is None or left.dtype != right.dtype or left.dtype.kind != "f":
         return None
-    if not (left.ndim == 2 <= right.ndim or left.ndim > 2 < right.ndim):
+    is_batch_of_rows = left.ndim > 2 and right.ndim == 2  # the op makes it one product, and NumPy many
+    if left.ndim < 2 or right.ndim < 2 or is_batch_of_rows:
         return None
     try:
         product = without_warnings().run(np.matmul, left, right)
@@ -142,7 +144,7 @@ def _array(view: View, backend: Backend) -> Array | None:
 
 def _new_view(backend: Backend, values: Any, sources: Mapping[int, int] | None) -> View:
     """A view whose buffer is NumPy's fresh result."""
-    array = np.asarray(values, None, "C")
+    array = np.asarray(values, None, "C")  # `values` may be a NumPy scalar, or transposed like its operands
     buffer = Buffer(backend, array.size, array.dtype, None, array)
     if sources:
         buffer.sources = sources

@@ -57,7 +57,10 @@ class Buffer:
     @property
     def writes(self) -> int:
         """A count that rises with every assignment, those of replays included."""
-        return self.version + sum(count.runs for count in self.replays)
+        writes = self.version
+        for count in self.replays:
+            writes += count.runs
+        return writes
 
     @property
     def nbytes(self) -> int:

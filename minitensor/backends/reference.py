@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -215,7 +216,8 @@ class NumpyBackend(Backend):
         if nbytes < _SMALLEST_ALIGNED:
             return np.empty(nbytes, np.uint8)
         padded = np.empty(nbytes + _CACHE_LINE, np.uint8)
-        start = -padded.ctypes.data % _CACHE_LINE
+        address = ctypes.addressof(ctypes.c_char.from_buffer(padded))  # faster than `padded.ctypes.data`
+        start = -address % _CACHE_LINE
         return padded[start : start + nbytes]
 
     def native_array(self, view: View) -> Array:
