@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import numbers
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -55,10 +56,16 @@ def _whole_numbers(name: str, value: Any, least: int) -> tuple[int, ...]:
     return tuple(whole_setting(name, item, least) for item in value)
 
 
+def _spelling(word: str) -> str:
+    """What is left without case and separators, so that LeakyReLU and leaky-relu are leaky_relu."""
+    return re.sub(r"[\s_-]", "", word).lower()
+
+
 def _word(name: str, value: Any, words: Sequence[str]) -> str:
-    for word in words:
-        if isinstance(value, str) and value.strip().lower() == word.lower():
-            return word
+    if isinstance(value, str):
+        matches = [word for word in words if _spelling(word) == _spelling(value)]
+        if matches:
+            return value if value in matches else matches[0]
     raise unknown(f"value for {name}:", value, words)
 
 

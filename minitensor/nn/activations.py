@@ -200,8 +200,3 @@ def activation_gradient(activation: str | None, saved: Tensor | None, dy: Tensor
     if activation is None or saved is None:
         return dy
     return _BY_NAME[activation].activation_gradient(saved, dy)
-
-
-def activate(activation: str | None, z: Tensor) -> Tensor:
-    """y = activation(z)"""
-    return activate_and_save(activation, z)[0]

@@ -25,10 +25,12 @@ from minitensor.config.settings import Settings, check_names, setting
 from minitensor.datasets.demonstrations import read_steps
 from minitensor.envs.steps import StepWriter
 from minitensor.functions import zeros
+from minitensor.nn.activations import ACTIVATION_NAMES
 from minitensor.nn.layer import Layer
 from minitensor.nn.sequential import MLP
 from minitensor.optim.adam import Adam
 from minitensor.optim.clipping import clip_grad_norm
+from minitensor.optim.groups import ParameterGroup, Params
 from minitensor.optim.optimizer import Optimizer
 from minitensor.parameter import Parameter
 from minitensor.policy.policy import Policy
@@ -37,7 +39,7 @@ from minitensor.rl.actor import Actor
 from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.networks import Network, checked_network
 from minitensor.rl.shard import current_shard
-from minitensor.rl.weights import copied_to, tensors_of
+from minitensor.rl.weights import copied_to, is_running_statistic, tensors_of
 from minitensor.spaces.actions import actions_of
 from minitensor.spaces.normalizer import NetworkInput
 from minitensor.spaces.observations import Observations
@@ -52,7 +54,7 @@ _LAST_LR_SHARE = 0.02  # not 0, so that a run which is made longer still learns
 class AgentSettings(Settings):
     gamma: float = setting(0.99, "discount for each step", "[0, 1)", tunable=True)
     hidden: tuple[int, ...] = setting((128, 128), "widths of the hidden layers in each network", 1)
-    activation: str = setting("relu", "of the hidden layers", ("relu", "tanh"))
+    activation: str = setting("relu", "of the hidden layers", ACTIVATION_NAMES)
     layer_norm: bool = setting(False, "put a LayerNorm in each hidden layer")
     decay_steps: int = setting(0, "if not 0, learning rates fall to 2% of themselves over this many steps", 0)
     normalize_inputs: bool = setting(True, "shift and scale each input by its running mean and deviation")
@@ -147,7 +149,7 @@ class Agent(ABC):
         self.dataset_digest = ""  # tells its demonstrations from others, if it has any
         self.last_choice = np.zeros((0, 0), np.float32)  # the actor's output in the latest `act`
         self._metrics = zeros(len(self.metric_names))
-        self._rates: list[tuple[Optimizer, str | float]] = []  # each optimiser's rate before any decay
+        self._rates: list[tuple[ParameterGroup, str | float]] = []  # each group's rate before any decay
         self._lr_share = math.nan  # of those rates, as last set
 
         networks = {role: net for role, net in (("actor", actor), ("critic", critic)) if net is not None}
@@ -159,6 +161,8 @@ class Agent(ABC):
             self._actor = self.make_actor()
             self._actor.reseed(randint(2**53).item())
         self._built_attributes = vars(self).keys() - earlier_attributes
+        tensors = tensors_of(vars(self))
+        self._batch_norm_statistics = [tensors[name] for name in tensors if is_running_statistic(name)]
         self.behavior = self._actor
         """The `Actor` that explores. It may be a copy on another backend."""
 
@@ -201,18 +205,22 @@ class Agent(ABC):
         """The user's network for `role`, built if need be and checked; or an `mlp` if they gave none."""
         return checked_network(role, self.mlp if given is None else given, inputs, outputs)
 
-    def adam(self, parameters: Sequence[Parameter], lr: str | float, **options: Any) -> Adam:
+    def adam(self, parameters: Params, lr: str | float, **options: Any) -> Adam:
         """An optimiser that follows `decay_steps`. If `lr` names a setting, it also follows `retune`."""
         optimizer = Adam(parameters, self._rate(lr), **options)
-        self._rates.append((optimizer, lr))
+        for group in optimizer.param_groups:
+            has_own_rate = group["lr"] != self._rate(lr)
+            self._rates.append((group, group["lr"] if has_own_rate else lr))
         return optimizer
 
     def apply_gradients(self, *optimizers: Optimizer, max_norm: float | None = None) -> None:
         """Step along the gradients, each optimiser's shortened to `max_norm`.
 
-        Under MPI the gradients are first averaged over the ranks, all in one message.
+        Under MPI the gradients, and any BatchNorm's running statistics, are first averaged over the ranks,
+        all in one message.
         """
-        self.shard.average([one.grad for optimizer in optimizers for one in optimizer.parameters()])
+        gradients = [one.grad for optimizer in optimizers for one in optimizer.parameters()]
+        self.shard.average(gradients + self._batch_norm_statistics)
         for optimizer in optimizers:
             if max_norm is not None:
                 clip_grad_norm(optimizer.parameters(), max_norm)
@@ -255,9 +263,9 @@ class Agent(ABC):
 
     def _set_learning_rates(self, names: Collection[str]) -> None:
         share = 1 if math.isnan(self._lr_share) else self._lr_share
-        for optimizer, lr in self._rates:
+        for group, lr in self._rates:
             if lr in names:
-                optimizer.lr = self._rate(lr) * share
+                group["lr"] = self._rate(lr) * share
 
     def _rate(self, lr: str | float) -> float:
         rate: float = getattr(self.settings, lr) if isinstance(lr, str) else lr
@@ -271,8 +279,8 @@ class Agent(ABC):
         share = max(1 - stair / _DECAY_STAIRS, _LAST_LR_SHARE)
         if share != self._lr_share:
             self._lr_share = share
-            for optimizer, lr in self._rates:
-                optimizer.lr = self._rate(lr) * share
+            for group, lr in self._rates:
+                group["lr"] = self._rate(lr) * share
 
     # Acting and observing
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
+from minitensor import flags
 from minitensor.backends import recording, selection
 from minitensor.functions import concat, full, minimum, sign, sqrt, where, zeros
 from minitensor.nn.layer import Layer
@@ -40,6 +42,16 @@ def ends_in_tanh(network: Layer, inputs: int) -> bool:
         output = network.predict(zeros((1, inputs))).view.buffer
     writers = [op.function for op in recorded.ops if op.outputs[0].buffer is output]
     return writers[-1:] == ["tanh"]
+
+
+@contextmanager
+def evaluation_mode() -> Iterator[None]:
+    """In the block every layer computes what `predict` would, and can still be backpropagated through."""
+    token = flags.predicting.set(True)
+    try:
+        yield
+    finally:
+        flags.predicting.reset(token)
 
 
 def share_parameters(first: Layer, second: Layer) -> bool:

@@ -14,6 +14,7 @@ from minitensor.checks import whole_number
 from minitensor.config.settings import Settings, setting
 from minitensor.functions import maximum, minimum, stack, zeros
 from minitensor.nn.layer import Layer
+from minitensor.parameter import Parameter
 from minitensor.rl.agent import Agent, AgentSettings, Task
 from minitensor.rl.batch import Batch
 from minitensor.rl.cpu_actor import CpuActor
@@ -100,6 +101,7 @@ class OffPolicyAgent(Agent):
             )
         self._spaces = (observation_space, action_space)
         self._targets: list[tuple[Layer, Layer, str]] = []  # a target, its network, and its polyak setting
+        self._target_state: list[tuple[Tensor, Tensor]] = []  # a target's untrained tensor, and its network's
         super().__init__(observation_space, action_space, actor=actor, critic=critic, seed=seed, **settings)
         if replay is None:
             options = {**self._own_fields(), **self.replay_defaults}
@@ -179,14 +181,24 @@ class OffPolicyAgent(Agent):
         """A copy that follows the network every `target_every` updates. `polyak` names a setting."""
         target = network.copy()
         self._targets.append((target, network, polyak))
+        for own, followed in zip(
+            target.named_tensors().values(), network.named_tensors().values(), strict=True
+        ):
+            if not isinstance(own, Parameter):
+                self._target_state.append((own, followed))
         return target
 
     def move_targets(self) -> None:
-        """target = polyak · target + (1 − polyak) · network"""
+        """target = polyak · target + (1 − polyak) · network
+
+        Other state, such as a BatchNorm's running statistics, is copied: it is an average already.
+        """
         for target, network, polyak in self._targets:
             share = 1 - getattr(self.settings, polyak)
             for old, new in zip(target.parameters(), network.parameters(), strict=True):
                 apply("lerp", old, new, share, out=old)
+        for own, followed in self._target_state:
+            own[...] = followed
 
     def prioritize(self, errors: Tensor) -> None:
         """In `learn`, give each row of the batch its error.

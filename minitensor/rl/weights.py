@@ -13,6 +13,7 @@ from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
 from minitensor.functions import zeros
 from minitensor.nn.layer import Layer
+from minitensor.optim.lr_scheduler import LRScheduler
 from minitensor.optim.optimizer import Optimizer
 from minitensor.tensor import COPY_TO_BACKEND, Tensor
 
@@ -20,7 +21,7 @@ Copied = TypeVar("Copied")
 
 
 def tensors_of(attributes: Mapping[str, Any]) -> dict[str, Tensor]:
-    """The tensors of the networks and optimisers among an object's public attributes.
+    """The tensors of the networks, optimisers and schedules among an object's public attributes.
 
     Plain tensors count too, and lists and dicts are searched. A part with two names comes once.
     """
@@ -32,7 +33,7 @@ def tensors_of(attributes: Mapping[str, Any]) -> dict[str, Tensor]:
         seen.add(id(part))
         if isinstance(part, Tensor):
             return {name: part}
-        if isinstance(part, Layer | Optimizer):
+        if isinstance(part, Layer | Optimizer | LRScheduler):
             return state.prefixed(name, part.named_tensors())
         found: dict[str, Tensor] = {}
         if isinstance(part, dict | list | tuple):
@@ -45,6 +46,11 @@ def tensors_of(attributes: Mapping[str, Any]) -> dict[str, Tensor]:
         if not name.startswith("_"):
             tensors |= search(name, part)
     return tensors
+
+
+def is_running_statistic(name: str) -> bool:
+    """Whether a key of a state dict names a BatchNorm's running mean or variance."""
+    return name.endswith((".running_mean", ".running_var"))
 
 
 def copied_to(backend: Backend, value: Copied) -> Copied:

@@ -14,7 +14,14 @@ from minitensor.random import randn
 from minitensor.rl.actor import Actor
 from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.losses import regress
-from minitensor.rl.networks import DistanceCritic, Network, action_gradient, ends_in_tanh, join
+from minitensor.rl.networks import (
+    DistanceCritic,
+    Network,
+    action_gradient,
+    ends_in_tanh,
+    evaluation_mode,
+    join,
+)
 from minitensor.rl.off_policy import ActorCriticSettings, OffPolicyAgent
 from minitensor.spaces.schema import Steps
 from minitensor.tensor import Tensor
@@ -133,9 +140,11 @@ class DDPG(OffPolicyAgent):
         critic = self.actors_critic()
         penalty = self.settings.action_penalty
         action = self._mu(batch.observation)
-        value = critic(join(batch.observation, action))
+        with evaluation_mode():  # a BatchNorm's batch mean would cancel a change that all the actions share
+            value = critic(join(batch.observation, action))
+            d_action = action_gradient(critic, value, self.action_size)
         loss: Tensor = penalty * (action * action).mean() - value.mean()
-        d_action = action_gradient(critic, value, self.action_size) + action * (2 * penalty / action.size)
+        d_action = d_action + action * (2 * penalty / action.size)
         if self.has_demonstrations:
             cloning_loss, d_cloning = self._cloning(batch, action, value)
             loss = loss + cloning_loss

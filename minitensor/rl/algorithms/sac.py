@@ -13,7 +13,7 @@ from minitensor.parameter import Parameter
 from minitensor.random import randn
 from minitensor.rl.actor import Actor
 from minitensor.rl.batch import Batch, Losses
-from minitensor.rl.networks import Network, TwinCritic, action_gradient, join
+from minitensor.rl.networks import Network, TwinCritic, action_gradient, evaluation_mode, join
 from minitensor.rl.off_policy import ActorCriticSettings, OffPolicyAgent
 from minitensor.tensor import Tensor
 
@@ -100,8 +100,9 @@ class SAC(OffPolicyAgent):
     def actor_gradient(self, batch: Batch, temperature: Tensor) -> tuple[Tensor, Tensor]:
         """Backpropagate the mean of α log π(a | s) − min Q(s, a). Returns that loss, and the entropy."""
         drawn = sample(self.actor(batch.observation))
-        value = self.critic(join(batch.observation, drawn.action))
-        d_action = action_gradient(self.critic, value, self.action_size)
+        with evaluation_mode():  # a BatchNorm's batch mean would cancel a change that all the actions share
+            value = self.critic(join(batch.observation, drawn.action))
+            d_action = action_gradient(self.critic, value, self.action_size)
         self.actor.compute_gradient(drawn.gradient(d_action, temperature / len(value)))
         entropy = -drawn.log_prob.mean()
         return -temperature * entropy - value.mean(), entropy

@@ -11,6 +11,7 @@ from minitensor.functions import concat, empty, exp, sqrt, stack, zeros, zeros_l
 from minitensor.nn.tangents import tangent
 from minitensor.rl.algorithms.policy_gradient import MinibatchSettings, PolicyGradient, distribution
 from minitensor.rl.batch import Batch, Losses
+from minitensor.rl.networks import evaluation_mode
 from minitensor.rl.weights import views_into
 from minitensor.tensor import Tensor
 
@@ -48,12 +49,16 @@ def conjugate_gradients(product: Callable[[Tensor], Tensor], b: Tensor, steps: i
 
 
 class TRPO(PolicyGradient):
-    """One step along the natural gradient, as long as `max_kl` allows. Then the critic fits its targets."""
+    """One step along the natural gradient, as long as `max_kl` allows. Then the critic fits its targets.
+
+    The actor stays in evaluation mode, since the line search compares its outputs from pass to pass.
+    """
 
     settings_type = TRPOSettings
     metric_names = (*PolicyGradient.metric_names, "kl")
     preset_tables = ("on_policy", "trpo")
 
+    @evaluation_mode()
     def build_actor_optimizer(self) -> None:
         """The line search stands in for one. These tensors pass from each of its recordings to the next."""
         observation = zeros((1, self.input_size))
@@ -80,6 +85,7 @@ class TRPO(PolicyGradient):
         surrogate = exp(log_prob - batch.log_prob) * batch.advantage
         return surrogate, surrogate
 
+    @evaluation_mode()
     def learn(self, batch: Batch) -> Losses:
         """Propose the change s = −F⁻¹ g, scaled so that the KL's quadratic model, ½ sᵀ F s, is max_kl."""
         losses = self.actor_gradient(batch)

@@ -6,12 +6,12 @@ from minitensor.capture import Captured
 from minitensor.functions import empty, maximum
 from minitensor.processes.group import ProcessGroup, Table
 from minitensor.rl.agent import Agent
-from minitensor.rl.weights import FlatWeights, views_into
+from minitensor.rl.weights import FlatWeights, is_running_statistic, views_into
 from minitensor.tensor import Tensor
 
 
 def _is_statistic(name: str) -> bool:
-    return name.startswith(("input.", "returns."))
+    return name.startswith(("input.", "returns.")) or is_running_statistic(name)
 
 
 def _shared_tensors(agent: Agent) -> dict[str, Tensor]:
@@ -37,7 +37,9 @@ class Replica(FlatWeights):
         tensors = _shared_tensors(agent)
         super().__init__(list(tensors.values()), agent.own_backend, "float64")
         self._table = table
-        self._mean_squares = [tensor for name, tensor in tensors.items() if name.endswith("exp_avg_sq")]
+        self._mean_squares = [
+            tensors[name] for name in tensors if name.endswith(("exp_avg_sq", "square_avg"))
+        ]
         pushed = [tensor for name, tensor in tensors.items() if keeps_statistics or not _is_statistic(name)]
         self._pushed_size = sum(tensor.size for tensor in pushed)
         self._recorded_change = Captured(self._change, agent.own_backend)
