@@ -7,6 +7,7 @@ same bits.
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -44,6 +45,31 @@ class Access(NamedTuple):
 
     def conflicts_with(self, other: Access) -> bool:
         return (self.writes or other.writes) and self.start < other.stop and other.start < self.stop
+
+
+class _LatestOps:
+    """For each byte of a block of memory, the number of the latest op to use it, or 0.
+
+    It is stored as runs of bytes with the same number, so it does not grow with the count of ops.
+    """
+
+    def __init__(self) -> None:
+        self._starts = [0]  # of the runs, in order. The last run has no end
+        self._numbers = [0]
+        self.newest = 0
+
+    def within(self, access: Access) -> int:
+        first = bisect.bisect_right(self._starts, access.start) - 1
+        end = bisect.bisect_left(self._starts, access.stop)
+        return max(self._numbers[first:end])
+
+    def note(self, access: Access, number: int) -> None:
+        first = bisect.bisect_left(self._starts, access.start)
+        end = bisect.bisect_right(self._starts, access.stop)
+        number_after = self._numbers[end - 1]  # the run that holds `stop` goes on from there
+        self._starts[first:end] = [access.start, access.stop]
+        self._numbers[first:end] = [number, number_after]
+        self.newest = number
 
 
 def shareable_work(ops: Sequence[Op]) -> int:
@@ -138,9 +164,11 @@ def share(ops: Sequence[Placed], threads: int) -> list[Share]:
     thread_ops: list[list[Op]] = [[] for _ in range(threads)]
     sync: list[dict[int, list[int]]] = [{} for _ in range(threads)]  # each thread's rows, by op number
     awaited = [[0] * threads for _ in range(threads)]  # [thread][other]: the progress already waited for
-    # For each block of memory, the number of the last op to make each (access, thread). Intermediates
-    # share memory, so the key is the memory's id and not the buffer.
-    history: defaultdict[int, dict[tuple[Access, int], int]] = defaultdict(dict)
+    # For each block of memory, each thread's reads and its writes. Intermediates share memory, so the key
+    # is the memory's id and not the buffer.
+    history: defaultdict[int, dict[tuple[int, bool], _LatestOps]] = defaultdict(
+        lambda: defaultdict(_LatestOps)
+    )
 
     def add_sync_row(thread: int, number: int, needs: list[int]) -> None:
         row = [0] * (NEEDS + threads)
@@ -162,14 +190,15 @@ def share(ops: Sequence[Placed], threads: int) -> list[Share]:
             for buffer, access in accesses(piece):
                 memory = id(buffer.memory)
                 touched.append((memory, access, thread))
-                for (other_access, other), earlier in history[memory].items():
-                    if access.conflicts_with(other_access):
-                        needs[other] = max(needs[other], earlier)
+                for (other, wrote), earlier in history[memory].items():
+                    may_need_wait = other != thread and earlier.newest > awaited[thread][other]
+                    if may_need_wait and (wrote or access.writes):
+                        needs[other] = max(needs[other], earlier.within(access))
             thread_ops[thread].append(piece)
             add_sync_row(thread, number, needs)
         # These join the history only now, because an op's pieces never depend on each other.
         for memory, access, thread in touched:
-            history[memory][access, thread] = number
+            history[memory][thread, access.writes].note(access, number)
         if piece.kind in CAN_FAIL:
             last_fallible = number
 

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import minitensor as mt
 from minitensor.backends import selection
 from minitensor.backends.cpu import sharing
+from minitensor.backends.cpu.loops import NEEDS
 from minitensor.backends.ops import Op
 
 
@@ -45,3 +48,14 @@ def test_pooling_is_cut_in_every_operand():
     windows, pooled = (1, 4, 3, 2, 2, 5), (1, 4, 3, 5)
     assert run_in_pieces("pool", "max", pooled, [windows], 2) == [(1, 2, 3, 5)] * 2
     assert run_in_pieces("pool", "max_gradient", windows, [windows, pooled], 2) == [(1, 2, 3, 2, 2, 5)] * 2
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 9)), max_size=12))
+def test_a_piece_waits_for_the_latest_write_that_it_overlaps(spans):
+    """The first thread writes each span, and then the second reads one."""
+    x, y = mt.zeros(30), mt.zeros(30)
+    writes = [{0: Op("map", "copy", x.dtype, (x[at : at + size].view,), (1,))} for at, size in spans]
+    read = {1: Op("map", "copy", x.dtype, (y[10:15].view,), (x[10:15].view,))}
+    overlapping = [number for number, (at, size) in enumerate(spans, 1) if at < 15 and at + size > 10]
+    _, reader = sharing.share([*writes, read], 2)
+    assert reader.sync[0, NEEDS] == max(overlapping, default=0)
