@@ -12,6 +12,7 @@ from minitensor.backends import selection
 from minitensor.backends.memory import Shape
 from minitensor.checks import real_number, unknown, whole_number
 from minitensor.functions import concat, stack, zeros, zeros_like
+from minitensor.nn.dropout import Dropout
 from minitensor.nn.layer import Layer, check_input
 from minitensor.parameter import Parameter
 from minitensor.random import rand
@@ -72,6 +73,7 @@ class Recurrent(Layer):
         self.bidirectional = bool(bidirectional)
         self.returns = returns
         self._directions = 2 if bidirectional else 1
+        self._dropouts = [Dropout(dropout) for _ in range(self.num_layers - 1)]  # between the layers
 
         rows = self.gate_count * self.hidden_size
         bound = self.hidden_size**-0.5
@@ -122,6 +124,8 @@ class Recurrent(Layer):
         self._sweeps: list[Sweep] = []
         final: list[State] = []
         for layer in range(self.num_layers):
+            if layer > 0:
+                x = self._dropouts[layer - 1](x)
             outputs = []
             for direction in range(self._directions):
                 at = layer * self._directions + direction
@@ -174,6 +178,8 @@ class Recurrent(Layer):
                 )
                 dxs.append(_in_order(dx, direction))
             dy = sum(dxs[1:], dxs[0])  # both directions read the same input
+            if layer > 0:
+                dy = self._dropouts[layer - 1].compute_gradient(dy)
 
         assert dy is not None
         dx = self._as_given(dy)

@@ -181,3 +181,24 @@ def test_bad_arguments_are_named(kind):
         make(kind, 3, 4, dropout=2)
     with pytest.raises(ValueError, match="Did you mean 'output'"):
         make(kind, 3, 4, returns="outputs")
+
+
+def test_dropout_acts_between_layers_and_only_in_training(kind):
+    x = noise(4, 2, 3)
+    layer = make(kind, 3, 4, num_layers=2, dropout=0.5, returns="output")
+    expected = make(kind, 3, 4, num_layers=2, returns="output")(x)
+    assert_close(layer.predict(x), expected)
+    output = layer(x)
+    assert output.all()
+    assert not np.allclose(output, expected)
+
+    def total(x):
+        mt.seed(1)  # the same mask each time
+        return layer(x).sum()
+
+    step = 1e-6 * noise_like(x)
+    change = total(x + step) - total(x)
+    assert (layer.compute_gradient(mt.ones_like(output)) * step).sum().item() == pytest.approx(
+        change.item(), 1e-4
+    )
+    assert_close(layer.eval()(x), expected)
