@@ -84,6 +84,7 @@ class Tensor:
     """
 
     __slots__ = ("__weakref__", "view")
+    is_stand_in = False  # for a Python float or a NumPy array, whose rules for dtypes it follows
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
         backend = selection.current()
@@ -266,8 +267,7 @@ class Tensor:
     @property
     def T(self) -> Tensor:
         """A view with the axes reversed."""
-        buffer, shape, strides, offset = self.view
-        return self._derived(View(buffer, shape[::-1], strides[::-1], offset))
+        return self._derived(self.view.transposed())
 
     # Indexing
 
@@ -471,6 +471,7 @@ class Number(Tensor):
     """A Python float inside a captured function: a float64 scalar that, like a float, widens nothing."""
 
     __slots__ = ()
+    is_stand_in = True
 
 
 class ArrayArgument(Tensor):
@@ -481,6 +482,7 @@ class ArrayArgument(Tensor):
     """
 
     __slots__ = ()
+    is_stand_in = True
 
     @property
     def dtype(self) -> DType:
@@ -503,7 +505,7 @@ class ArrayArgument(Tensor):
 
 def is_true_tensor(value: Any) -> bool:
     """Whether it would be a tensor in eager code too."""
-    return isinstance(value, Tensor) and type(value) not in (Number, ArrayArgument)
+    return isinstance(value, Tensor) and not value.is_stand_in
 
 
 def _exact(value: Any, like: Tensor) -> Tensor:
@@ -544,8 +546,8 @@ def wrap(view: View, kind: type[Tensor] = Tensor) -> Tensor:
 
 def as_tensor(value: Any, like: Tensor | None = None) -> Tensor:
     """`value` itself if it is a Tensor; otherwise a constant beside `like`, as precise as it."""
-    if type(value) is Tensor or is_true_tensor(value):
-        return value  # type: ignore[no-any-return]
+    if isinstance(value, Tensor) and not value.is_stand_in:
+        return value
     is_like_precise = like is not None and like.view.dtype == FLOAT64 and not isinstance(like, Number)
     if isinstance(value, ArrayArgument):
         return wrap(value.view if is_like_precise else dispatch.cast(value.view, value.dtype))

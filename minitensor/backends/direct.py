@@ -49,7 +49,9 @@ def elementwise(function: str, values: Sequence[Any], out: View | None = None) -
         array = view.array
         if array is None and (array := view.keep_array()) is None:
             return None
-        if array.ndim > _MOST_AXES or (backend is not None and backend is not buffer.backend):
+        if value.is_stand_in or array.ndim > _MOST_AXES:
+            return None
+        if backend is not None and backend is not buffer.backend:
             return None
         backend = buffer.backend
         if buffer.sources:
@@ -82,12 +84,17 @@ def _map_kernel(function: str, *kinds: Any) -> Callable[..., Any] | None:
     result, dtype = promotion.map_dtypes(function, names)
     dtype = dtypes.arithmetic(dtype)
     compute = reference.numpy_function(function)
-    if isinstance(compute, np.ufunc):
-        # The bare ufunc will do wherever NumPy chooses the same dtypes as we do.
-        chosen = compute.resolve_dtypes((*[BOOL if kind is bool else kind for kind in kinds], None))
-        if chosen == (*[dtype] * len(kinds), result):
-            return compute
+    if isinstance(compute, np.ufunc) and _numpys_dtypes(compute, kinds) == (*[dtype] * len(kinds), result):
+        return compute
     return lambda *inputs: np.array(compute(*[np.asarray(x, dtype) for x in inputs]), result, order="C")
+
+
+def _numpys_dtypes(ufunc: np.ufunc, kinds: Sequence[Any]) -> tuple[DType, ...] | None:
+    """The dtypes that NumPy would give the inputs and the result. Where they are ours, its ufunc will do."""
+    try:
+        return ufunc.resolve_dtypes((*[BOOL if kind is bool else kind for kind in kinds], None))
+    except TypeError:
+        return None
 
 
 def assign(out: View, source: View | float) -> View | None:

@@ -173,6 +173,14 @@ class View(_ViewFields):
         shape = tuple(self.shape[axis] for axis in axes)
         return View(self.buffer, shape, tuple(self.strides[axis] for axis in axes), self.offset)
 
+    def transposed(self) -> View:
+        """The view with its axes reversed."""
+        buffer, shape, strides, offset = self
+        view = View(buffer, shape[::-1], strides[::-1], offset)
+        if self.array is not None:
+            view.array = self.array.T
+        return view
+
     def broadcast(self, shape: Shape) -> View:
         if shape == self.shape:
             return self

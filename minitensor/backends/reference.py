@@ -16,7 +16,7 @@ from minitensor.backends import ops
 from minitensor.backends.base import Backend, Executable
 from minitensor.backends.dtypes import FLOAT32, FLOAT64, Array
 from minitensor.backends.memory import Buffer, View, row_major_strides
-from minitensor.backends.ops import Op, Operand
+from minitensor.backends.ops import Op
 
 _CACHE_LINE = 64
 _SMALLEST_ALIGNED = 4096  # bytes; below it, aligning costs more than it saves
@@ -175,7 +175,7 @@ def _adam(op: Op, parameter: Array, gradient: Array, mean: Array, square: Array,
     square *= beta2
     square += (1 - beta2) * step * step
     _flush_denormals(mean)
-    _flush_denormals(square)
+    square[square < _SMALLEST_NORMAL[square.dtype]] = 0  # likewise; it is never negative
     if largest_square:
         square = np.maximum(largest_square[0], square, out=largest_square[0])
     denominator = np.sqrt(square) / (1 - beta2 ** int(steps)) ** 0.5 + eps
@@ -199,13 +199,17 @@ _KERNELS: dict[str, Callable[..., None]] = {
 }
 
 
-def _as_argument(operand: Operand) -> Array | float:
-    if not isinstance(operand, View):
-        return operand
-    array = operand.array
-    if array is None and (array := operand.keep_array()) is None:
-        return operand.over(operand.buffer.memory)  # an intermediate of a Program
-    return array
+def _arguments(op: Op) -> list[Array | float]:
+    """The op's outputs and inputs, with arrays in place of views."""
+    arguments: list[Array | float] = []
+    for operand in op.outputs + op.inputs:
+        if not isinstance(operand, View):
+            arguments.append(operand)
+        elif operand.array is not None or operand.keep_array() is not None:
+            arguments.append(operand.array)  # type: ignore[arg-type]
+        else:  # an intermediate of a Program
+            arguments.append(operand.over(operand.buffer.memory))
+    return arguments
 
 
 class NumpyBackend(Backend):
@@ -259,10 +263,10 @@ class NumpyBackend(Backend):
         return lambda: tuple.__new__(View, (Buffer(self, size, dtype, None, copy()), shape, strides, 0))
 
     def execute(self, op: Op) -> None:
-        without_warnings().run(_KERNELS[op.kind], op, *map(_as_argument, op.outputs + op.inputs))
+        without_warnings().run(_KERNELS[op.kind], op, *_arguments(op))
 
     def build(self, ops: Sequence[Op]) -> Executable:
-        calls = [(_KERNELS[op.kind], op, list(map(_as_argument, op.outputs + op.inputs))) for op in ops]
+        calls = [(_KERNELS[op.kind], op, _arguments(op)) for op in ops]
 
         def run(repeats: int) -> None:
             for _ in range(repeats):
