@@ -33,6 +33,7 @@ from minitensor.processes.signals import end_with_parent, handle_here
 CAN_FORK = hasattr(os, "fork")
 _POLL_SECONDS = 0.1
 _CLOSING_SECONDS = 3.0  # for a worker to close its environments, before it is killed
+_DYING_SECONDS = 10.0  # for a killed worker to be gone, however busy the machine
 
 # A service is given the worker's number, and a heartbeat to call after each step.
 # It yields the function that answers requests.
@@ -198,7 +199,7 @@ class Workers:
             if self._pipes[number].poll():
                 message = _receive(self._pipes[number])
         if message is None:
-            self._wait_for_end([number])
+            self._wait_for_end([number], _CLOSING_SECONDS)
             code = self._statuses.get(number, 0)
             if code < 0:
                 raise WorkerError(f"worker {number} was killed by signal {-code} ({signal.strsignal(-code)})")
@@ -224,8 +225,8 @@ class Workers:
                     os.killpg(pid, signal.SIGKILL)
         return number in self._statuses
 
-    def _wait_for_end(self, numbers: Sequence[int]) -> None:
-        deadline = time.monotonic() + _CLOSING_SECONDS
+    def _wait_for_end(self, numbers: Sequence[int], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while not all(map(self._has_ended, numbers)) and time.monotonic() < deadline:
             time.sleep(0.002)
 
@@ -234,9 +235,9 @@ class Workers:
         try:
             for pipe in self._pipes:
                 pipe.close()
-            self._wait_for_end(everyone)
+            self._wait_for_end(everyone, _CLOSING_SECONDS)
         finally:  # on a second Ctrl-C too
             for number in everyone:
                 if not self._has_ended(number):
                     os.kill(self._pids[number], signal.SIGKILL)
-            self._wait_for_end(everyone)
+            self._wait_for_end(everyone, _DYING_SECONDS)
