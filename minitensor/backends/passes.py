@@ -35,16 +35,46 @@ def _is_zero(operand: Operand) -> bool:
     return not isinstance(operand, View) and operand == 0
 
 
+def _is_whole(view: View) -> bool:
+    return view.size == view.buffer.size and view.contiguous
+
+
+def _in_shape_of(link: View, second: Op) -> Op:
+    """A map over whole buffers does the same in any shape, so it may take that of the op before it."""
+    if not _is_whole(link) or not all(_is_whole(view) and view.size == link.size for view in second.views()):
+        return second
+    inputs = tuple(link._replace(buffer=x.buffer) if isinstance(x, View) else x for x in second.inputs)
+    return second._replace(outputs=(link._replace(buffer=second.outputs[0].buffer),), inputs=inputs)
+
+
+def _gated_pool(first: Op, second: Op) -> Op | None:
+    """Max pooling's gradient and then that of the ReLU before it: only a positive maximum gets a gradient."""
+    link = first.outputs[0]
+    out, *operands = second.views()
+    if second.function != "gate" or len(operands) != 2 or operands[0].buffer is not link.buffer:
+        return None
+    gates_by_pools_input = first.inputs[0] == link._replace(buffer=operands[1].buffer)
+    covers_all = all(_is_whole(view) and view.size == link.size for view in second.views())
+    has_one_dtype = all(view.dtype == first.dtype for view in second.views())
+    if not (gates_by_pools_input and covers_all and has_one_dtype):
+        return None
+    return first._replace(function="gated_max_gradient", outputs=(link._replace(buffer=out.buffer),))
+
+
 def _merged(first: Op, second: Op) -> Op | None:
     """One op that does both, where `second` is a map and the only reader of `first`'s output."""
     link = first.outputs[0]  # the intermediate that would disappear
+    overwrites_input = any(isinstance(x, View) and x.buffer is second.outputs[0].buffer for x in first.inputs)
+    if overwrites_input or first.dtype != second.dtype:
+        return None
+    if first.function == "max_gradient":
+        return _gated_pool(first, second)
+
+    second = _in_shape_of(link, second)
     out = second.outputs[0]
     others = [operand for operand in second.inputs if operand != link]
     reads_link_once = len(others) == len(second.inputs) - 1
-    if not reads_link_once or out.shape != link.shape or first.dtype != second.dtype:
-        return None
-    overwrites_input = any(isinstance(x, View) and x.buffer is out.buffer for x in first.inputs)
-    if overwrites_input:
+    if not reads_link_once or out.shape != link.shape:
         return None
 
     # x * (0 < y), which is ReLU's backward pass.
