@@ -47,6 +47,7 @@ from minitensor.functions import (
 from minitensor.gradcheck import gradcheck
 from minitensor.nn import init
 from minitensor.nn.activations import ELU, GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Tanh
+from minitensor.nn.batch_norm import BatchNorm1d, BatchNorm2d
 from minitensor.nn.convolution import Conv2d
 from minitensor.nn.dropout import Dropout
 from minitensor.nn.layer import Layer
@@ -97,6 +98,8 @@ __all__ = [
     "MLP",
     "AvgPool2d",
     "BCEWithLogitsLoss",
+    "BatchNorm1d",
+    "BatchNorm2d",
     "Conv2d",
     "CrossEntropyLoss",
     "Dropout",

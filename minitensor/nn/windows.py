@@ -12,6 +12,7 @@ from minitensor.backends import recording
 from minitensor.backends.dtypes import FLOAT32, DType
 from minitensor.backends.memory import Shape, View
 from minitensor.checks import whole_number
+from minitensor.nn.layer import Layer, check_tensor
 from minitensor.tensor import Tensor, wrap
 
 Pair = tuple[int, int]  # for the height, and for the width
@@ -30,10 +31,9 @@ def pair(name: str, value: Any, least: int = 1) -> Pair:
     return height, width
 
 
-def check_images(layer: object, x: object, channels: int | None = None) -> None:
+def check_images(layer: Layer, x: Tensor, channels: int | None = None) -> None:
     """Raise unless `x` is a batch of images or a single one, with that many channels."""
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{layer} takes a Tensor, got {type(x).__name__}: wrap it in Tensor(...)")
+    check_tensor(layer, x)
     if x.ndim in (3, 4) and channels in (None, x.shape[-3]) and 0 not in x.shape[-3:]:
         return
     message = f"{layer} takes images of shape (N, {channels or 'C'}, H, W), got shape {x.shape}"
