@@ -142,7 +142,10 @@ class Program:
                 f"It keeps no state. Its arrays take {size} bytes and are static, so only one thread\n"
                 f" * may run it at a time, unless you define {name.upper()}_STORAGE as static _Thread_local."
             )
-        functions = [f"static {result} {known}{text}" for (result, text), known in self._functions.items()]
+        functions = [
+            f"{name.upper()}_OP {result} {function}{text}"
+            for (result, text), function in self._functions.items()
+        ]
         definitions = template("definitions.h.template").substitute(
             name=name,
             NAME=name.upper(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,21 +18,25 @@ _union = np.bitwise_or.reduce
 
 def _propagate(op: Op, out: Array, inputs: Sequence[Array], index: Array | None) -> None:
     """Give each element of the output the marks of all the elements that it is computed from."""
-    match op.kind, *inputs:
-        case "matmul", a, b:
+    match op.kind:
+        case "matmul":
+            a, b = inputs
             out[...] = _union(a, axis=1)[:, None] | _union(b, axis=0)
-        case "conv", a, b:
+        case "conv":
+            a, b = inputs
             out[...] = _union(a, axis=(4, 5, 6))[..., None] | _union(b, axis=(1, 2, 3))[:, None, None, None]
-        case "pool", windows:
-            out[...] = _union(windows, axis=(3, 4))
-        case "reduce", x:
-            out[...] = _union(x, axis=1)
-        case "gather", table, index_marks:
+        case "pool":
+            out[...] = _union(inputs[0], axis=(3, 4))
+        case "reduce":
+            out[...] = _union(inputs[0], axis=1)
+        case "gather":
+            table, index_marks = inputs
             out[...] = table[index] | index_marks[:, None]
-        case "scatter", rows, index_marks:
+        case "scatter":
+            rows, index_marks = inputs
             np.bitwise_or.at(out, np.asarray(index), rows | index_marks[:, None])
-        case _:
-            out[...] = _union([np.broadcast_to(x, out.shape) for x in (np.uint8(0), *inputs)], axis=0)
+        case "map":
+            out[...] = functools.reduce(np.bitwise_or, inputs, np.zeros((), UINT8))
 
 
 def marks_of_outputs(trace: Trace, inputs: Sequence[Array], marks: Sequence[Array]) -> list[Array]:

@@ -43,7 +43,8 @@ def export(network: Layer | Callable[..., Any], example: Any, path: state.PathLi
     arguments = _arguments(example)
     given = list(filter(_is_data, trees.nodes(arguments)))
     arrays = _arrays(given, has_float64=any(tensor.dtype == FLOAT64 for tensor in tensors.values()))
-    function = _Prediction(network.predict if isinstance(network, Layer) else network, arguments).predict
+    prediction = _Prediction(network.predict if isinstance(network, Layer) else network, arguments)
+    function: Callable[..., Any] = prediction.predict
 
     backend = _backend_of([*tensors.values(), *given])
     with selection.using(backend), drawing_from(new_stream(0)):  # the caller's random stream stays as it is

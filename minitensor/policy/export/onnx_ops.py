@@ -187,11 +187,11 @@ class Translator:
     def _images(self, sliding: _Sliding, padding: float) -> tuple[str, dict[str, Any]]:
         """(batch · p, g · channels, height, width) without its padding, and the node's attributes."""
         images, kernel_shape, strides, dilations = sliding
-        is_padding = self._variables.is_filled_with(images, padding).all(axis=(0, 1, 2))  # (height, width)
+        is_padding = self._variables.is_filled_with(images, padding)
         # A MaxPool's padding must be smaller than its kernel.
         most = [size - 1 if padding else max(images.shape) for size in kernel_shape]
-        top, bottom = _margins(is_padding.all(axis=1), most[0])
-        left, right = _margins(is_padding.all(axis=0), most[1])
+        top, bottom = _margins(np.all(is_padding, axis=(0, 1, 2, 4)), most[0])
+        left, right = _margins(np.all(is_padding, axis=(0, 1, 2, 3)), most[1])
         p, g, channels, height, width = images.shape
         inside = images.sliced([slice(None)] * 3 + [slice(top, height - bottom), slice(left, width - right)])
         shape = (g * channels, *inside.shape[3:])
