@@ -45,22 +45,23 @@ class Linear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         """(..., in_features) to (..., out_features)."""
         check_input(self, x, self.in_features, self.weight)
-        self.x = x.reshape(-1, self.in_features)  # (batch, in)
+        self.x = x if x.ndim == 2 else x.reshape(-1, self.in_features)  # (batch, in)
         z = self.x @ self.weight.T  # (batch, out)
         if self.bias is not None:
             z = z + self.bias
         y, self._saved = activate_and_save(self.activation, z)
-        return y.reshape(*x.shape[:-1], self.out_features)
+        return y if x.ndim == 2 else y.reshape(*x.shape[:-1], self.out_features)
 
     def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
         """With dz the gradient before the activation: dW = dzᵀ x, db = Σ dz and dx = dz W."""
-        dz = activation_gradient(self.activation, self._saved, dy.reshape(-1, self.out_features))
+        rows = dy if dy.ndim == 2 else dy.reshape(-1, self.out_features)  # (batch, out)
+        dz = activation_gradient(self.activation, self._saved, rows)
         if parameters:
             self.weight.grad += dz.T @ self.x  # (out, in)
             if self.bias is not None:
                 self.bias.grad += dz.sum(axis=0)  # (out,)
         dx = dz @ self.weight  # (batch, in)
-        return dx.reshape(*dy.shape[:-1], self.in_features)
+        return dx if dy.ndim == 2 else dx.reshape(*dy.shape[:-1], self.in_features)
 
     def tangent(self, dx: Tensor, moves: Moves) -> Tensor:
         from_input = dx @ self.weight.T  # (batch, out)

@@ -67,7 +67,7 @@ class Adam(FusedOptimizer):
             state["max_exp_avg_sq"] = zeros_like(parameter)
         return state
 
-    def _op(self, settings: Settings) -> tuple[str, str]:
+    def _kind_and_function(self, settings: Settings) -> tuple[str, str]:
         return "adam", "amsgrad" if settings["amsgrad"] else "adam"
 
 

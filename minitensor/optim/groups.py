@@ -79,7 +79,7 @@ class ParameterGroup(MutableMapping[str, Any]):
 
     def lr_tensor(self) -> Tensor:
         """The learning rate as it is now: a float64 scalar that, like a float, widens nothing."""
-        return wrap(dispatch.copy(self.numbers[0].view), Number)
+        return wrap(dispatch.copy(self.numbers.view.sliced([0])), Number)
 
     def __getitem__(self, key: str) -> Any:
         if key == "lr":

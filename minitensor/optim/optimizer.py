@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor.backends import dispatch, recording, selection
-from minitensor.backends.dtypes import FLOAT64, INT64
+from minitensor.backends.dtypes import FLOAT64
 from minitensor.checks import real_number
 from minitensor.functions import where, zeros, zeros_like
 from minitensor.optim.groups import ParameterGroup, Params, Settings, split_into_groups
@@ -90,13 +90,16 @@ class Optimizer:
         """Update each parameter that has had a gradient since the last step, and clear the gradients."""
         # Three loops and not one, so that threads need not wait for each other at every parameter.
         for parameter, _, steps, _ in self._entries:
-            dispatch.map_into(steps.view, "add", INT64, steps.view, parameter.has_gradient.view)
-        for entry in self._entries:
-            self._step_one(entry)
+            steps += parameter.has_gradient
+        self._update_parameters()
         for entry in self._entries:
             entry.parameter.note_step()
 
-    def _step_one(self, entry: Entry) -> None:
+    def _update_parameters(self) -> None:
+        for entry in self._entries:
+            self._update_one(entry)
+
+    def _update_one(self, entry: Entry) -> None:
         """A replay cannot branch. So `update` always runs, on copies, and counts if there was a gradient."""
         parameter, group, steps, state = entry
         step = wrap(dispatch.copy(steps.view, FLOAT64), Number)

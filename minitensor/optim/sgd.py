@@ -52,7 +52,7 @@ class SGD(FusedOptimizer):
     def initial_state(self, parameter: Parameter, group: Settings) -> dict[str, Tensor]:
         return {"momentum_buffer": zeros_like(parameter)} if group["momentum"] else {}
 
-    def _op(self, settings: Settings) -> tuple[str, str]:
+    def _kind_and_function(self, settings: Settings) -> tuple[str, str]:
         if settings["nesterov"]:
             return "sgd", "nesterov"
         if settings["momentum"]:
