@@ -106,13 +106,19 @@ def outcome(backend, replayed, kind, function, dtype, outputs, inputs, threads=N
     return [backend.read(View(view.buffer, (view.buffer.size,), (1,))) for view in views.values()]
 
 
+def differing(these, those):
+    """The pairs whose bits differ. Most buffers are inputs, and NumPy's assertions are slow on large ones."""
+    return [(a, b) for a, b in zip(these, those, strict=True) if a.tobytes() != b.tobytes()]
+
+
 @pytest.fixture
 def check(backend):
     def compare(*op, terms=1, scale=1):
         actual = outcome(selection.named(backend), True, *op)
         for threads in (2, 3) if backend == "cpu" else ():
-            np.testing.assert_equal(outcome(selection.named(backend), True, *op, threads), actual)
-        for got, expected in zip(actual, outcome(selection.named("numpy"), False, *op), strict=True):
+            for got, expected in differing(outcome(selection.named(backend), True, *op, threads), actual):
+                np.testing.assert_equal(got, expected)
+        for got, expected in differing(actual, outcome(selection.named("numpy"), False, *op)):
             if expected.dtype.kind != "f":
                 np.testing.assert_array_equal(got, expected)
                 continue

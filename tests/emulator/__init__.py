@@ -13,7 +13,6 @@ import functools
 import hashlib
 import os
 import subprocess
-import tempfile
 import time
 import weakref
 from collections import Counter
@@ -30,16 +29,18 @@ U64 = ctypes.c_uint64
 
 
 def _library(text, *flags):
-    """Compile and load C++, or load it from an earlier run. Fortified longjmp refuses to switch stacks."""
-    command = ["g++", "-std=c++17", "-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing"]
+    """Compile and load C++, or load it from an earlier run."""
+    command = ["g++", "-std=c++17", "-O2", "-shared", "-fPIC", "-fno-strict-aliasing"]
     command += [f"-I{HERE}", *flags, "-pthread", "-x", "c++", "-"]
     digest = hashlib.sha256(repr((command, text, (HERE / "cuda.h").read_text())).encode()).hexdigest()[:16]
     path = HERE / "__pycache__" / f"{digest}.so"
-    if not path.exists():
-        path.parent.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            subprocess.run([*command, "-o", f"{folder}/out"], input=text, text=True, check=True)
-            os.replace(f"{folder}/out", path)
+    path.parent.mkdir(exist_ok=True)
+    with path.with_suffix(".lock").open("w") as lock:
+        os.lockf(lock.fileno(), os.F_LOCK, 0)  # so that test workers do not each build the same library
+        if not path.exists():
+            unfinished = path.with_suffix(".part")
+            subprocess.run([*command, "-o", unfinished], input=text, text=True, check=True)
+            unfinished.replace(path)
     return str(path)
 
 

@@ -2,8 +2,11 @@
 #pragma once
 #include <math.h>
 
+// One load, where a shared library would call a function. There is room for only a few such variables.
+#define FAST_THREAD_LOCAL __attribute__((tls_model("initial-exec"))) __thread
+
 struct Index { unsigned x; };
-extern __thread Index threadIdx, blockIdx, gridDim;
+extern FAST_THREAD_LOCAL Index threadIdx, blockIdx, gridDim;
 
 #define __global__
 #define __device__

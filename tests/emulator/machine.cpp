@@ -3,7 +3,6 @@
 // A block's threads are fibers. Each runs alone up to its next barrier, so code that lacks a barrier gives
 // a wrong answer every time. Blocks, and the threads in them, go in ascending and descending order by turns.
 #include <sched.h>
-#include <setjmp.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,68 +25,83 @@ struct Launch {
   u64 blocks, threads, arguments[5];
 };
 
-__thread Index threadIdx, blockIdx, gridDim;
+FAST_THREAD_LOCAL Index threadIdx, blockIdx, gridDim;
 
 [[noreturn]] static void fail(const char* message) {
   (void)!write(2, message, strlen(message));
   abort();  // so that pytest, which swallows the message, shows where Python was
 }
 
+using Place = void* [5];  // where some code has paused, for __builtin_setjmp
+
 struct Fiber {
-  jmp_buf paused;
-  bool finished;
+  Place paused;
   char stack[1 << 15];
 };
 
+// One block. In a round, each of its threads runs up to its next barrier.
 struct Scheduler {
   std::vector<std::unique_ptr<Fiber>> fibers;
-  jmp_buf home;
+  Place home;  // run_block, while the fibers run
   const Launch* launch;
-  unsigned turns = 0;
+  bool descending;
+  unsigned arrived;   // threads that have had their turn in this round
+  unsigned finished;  // those of them that left the kernel
+  unsigned naps = 0;
 };
-static __thread Scheduler* scheduler;
+static FAST_THREAD_LOCAL Scheduler* scheduler;
 
-// _setjmp makes no system call, where swapcontext does.
-__attribute__((noinline)) static void transfer(jmp_buf from, jmp_buf to) {
-  if (!_setjmp(from)) _longjmp(to, 1);
+// Most of the emulator's time goes here. These builtins are several times as fast as the C library's jumps.
+__attribute__((noinline, noclone)) static void resume(Place place) { __builtin_longjmp(place, 1); }
+
+__attribute__((noinline, noclone)) static void transfer(Place from, Place to) {
+  if (!__builtin_setjmp(from)) resume(to);
 }
 
-void __syncthreads() { transfer(scheduler->fibers[threadIdx.x]->paused, scheduler->home); }
+static Fiber& next_fiber(Scheduler& own) {
+  threadIdx.x = own.descending ? own.launch->threads - 1 - own.arrived : own.arrived;
+  return *own.fibers[threadIdx.x];
+}
+
+void __syncthreads() {
+  Scheduler& own = *scheduler;
+  Fiber& current = *own.fibers[threadIdx.x];
+  if (++own.arrived == own.launch->threads) {
+    if (own.finished == own.arrived) return transfer(current.paused, own.home);
+    if (own.finished) fail("emulator: only some of a block's threads reached a barrier\n");
+    own.arrived = 0;
+  }
+  transfer(current.paused, next_fiber(own).paused);
+}
 
 static void fiber_main() {
+  transfer(scheduler->fibers.back()->paused, scheduler->home);
   for (;;) {
-    __syncthreads();
     const u64* a = scheduler->launch->arguments;
     scheduler->launch->kernel(a[0], a[1], a[2], a[3], a[4]);
-    scheduler->fibers[threadIdx.x]->finished = true;
+    ++scheduler->finished;
+    __syncthreads();
   }
 }
 
 __attribute__((noinline)) static void add_fiber() {
-  threadIdx.x = scheduler->fibers.size();
   Fiber& fiber = *scheduler->fibers.emplace_back(new Fiber);
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
   makecontext(&context, fiber_main, 0);
-  if (!_setjmp(scheduler->home)) setcontext(&context);
+  if (!__builtin_setjmp(scheduler->home)) setcontext(&context);
 }
 
 static void run_block(Scheduler& own, const Launch& launch, unsigned block, bool descending) {
   scheduler = &own;
-  own.launch = &launch;
   while (own.fibers.size() < launch.threads) add_fiber();
-  blockIdx.x = block, gridDim.x = launch.blocks;
-  for (unsigned finished = 0; finished < launch.threads;) {
-    for (unsigned i = 0; i < launch.threads; ++i) {
-      threadIdx.x = descending ? launch.threads - 1 - i : i;
-      Fiber& fiber = *own.fibers[threadIdx.x];
-      fiber.finished = false;
-      transfer(own.home, fiber.paused);
-      finished += fiber.finished;
-    }
-    if (finished % launch.threads) fail("emulator: only some of a block's threads reached a barrier\n");
-  }
+  own.launch = &launch;
+  own.descending = descending;
+  own.arrived = own.finished = 0;
+  blockIdx.x = block;
+  gridDim.x = launch.blocks;
+  transfer(own.home, next_fiber(own).paused);
 }
 
 u64 nanoseconds() {
@@ -97,7 +111,7 @@ u64 nanoseconds() {
 }
 
 void __nanosleep(unsigned) {
-  if (++scheduler->turns % 64) sched_yield();
+  if (++scheduler->naps % 64) sched_yield();
   else usleep(20);
 }
 

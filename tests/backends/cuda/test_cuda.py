@@ -37,12 +37,18 @@ def persistent(request, cuda):
     return shared_runtime().device
 
 
+FIRST_TRAINING = {}  # under the graph executor, and on numpy
+
+
 def test_every_executor_gives_the_same_bits_and_the_cpus_result(cuda, executor):
     losses, state = train_for_100_steps(mt.capture)
-    mt.set_backend(cuda, executor="graph")
-    np.testing.assert_equal(train_for_100_steps(mt.capture), (losses, state))
-    mt.set_backend("numpy")
-    np.testing.assert_allclose(losses, train_for_100_steps(mt.capture)[0], rtol=1e-3, atol=1e-5)
+    if not FIRST_TRAINING:
+        mt.set_backend(cuda, executor="graph")
+        graph = train_for_100_steps(mt.capture)
+        mt.set_backend("numpy")
+        FIRST_TRAINING.update(graph=graph, numpy=train_for_100_steps(mt.capture))
+    np.testing.assert_equal(FIRST_TRAINING["graph"], (losses, state))
+    np.testing.assert_allclose(losses, FIRST_TRAINING["numpy"][0], rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("threads", THREAD_COUNTS)
@@ -60,6 +66,25 @@ def test_each_block_size_even_for_a_step_recorded_at_another(cuda, threads, dtyp
     mt.set_backend(cuda, threads_per_block=threads)
     for got, expected in zip(step(*tensors), work(a, b), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("threads", THREAD_COUNTS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_convolution_and_pooling_at_each_block_size(cuda, threads, dtype):
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 4, 9, 7), np.uint8)
+
+    def passes():
+        mt.seed(0)
+        first = mt.Conv2d(4, 37, 3, padding=1, activation="relu", input_scale=1 / 255, dtype=dtype)
+        net = mt.Sequential(first, mt.MaxPool2d(2), mt.Conv2d(37, 5, 2, dtype=dtype))
+        y, _ = mt.capture(lambda x: (y := net(x), net.compute_gradient(y)))(mt.Tensor(pixels))
+        return [y.numpy(), *(parameter.grad.numpy() for parameter in net.parameters())]
+
+    mt.set_backend("numpy")
+    expected = passes()
+    mt.set_backend(cuda, threads_per_block=threads)
+    for got, wanted in zip(passes(), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
 def test_the_host_sees_what_the_gpu_wrote_and_the_other_way_round(cuda, executor):

@@ -9,6 +9,10 @@ import pytest
 from tests.processes import ROOT, is_running, python
 
 ABSENT = ("gymnasium", "gymnasium_robotics", "mujoco", "websockets", "tomli_w", "pydantic", "ale_py")
+WITHOUT_EXTRAS = {
+    "also_absent": ("hypothesis", "torch", "matplotlib"),
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",  # Hypothesis is hidden, but its plugin is still installed
+}
 
 # Every process of the check runs this first. It hides packages, and notes any use of managed memory.
 STARTUP = """
@@ -53,16 +57,21 @@ def test_the_suite_collects_and_its_persistent_tests_can_be_kept_apart(bare_pyth
     assert "persistent" not in result.stdout
 
 
+def test_the_suite_collects_without_hypothesis_or_pytorch(bare_python):
+    result = bare_python("-m", "pytest", "--collect-only", "-q", "--gpu=cuda", **WITHOUT_EXTRAS)
+    assert result.returncode == 0, result.stdout
+    assert "test_hindsight_learns" in result.stdout
+
+
 def test_a_failing_test_and_no_hypothesis_still_give_the_table(bare_python, tmp_path):
     # The emulator has no CuPy arrays, so the test of DLPack fails on it.
-    chosen = "-k 'dlpack or leaves_on_close'"
+    chosen = "-k 'dlpack or leaves_on_close' -o python_files=test_cuda.py"
     small = "--hidden", 8, "--threads", 64, "--seconds", 0.01, "--minutes", 60
     result = bare_python(
         *("benchmarks/gpu.py", *small, "--out", tmp_path),
-        also_absent=("hypothesis", "torch", "matplotlib"),
         PYTEST_ADDOPTS=chosen,
-        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",  # Hypothesis is hidden, but its plugin is still installed
         MINITENSOR_BACKEND="cuda-managed",
+        **WITHOUT_EXTRAS,
     )
     assert result.returncode == 1, result.stderr
     report = (tmp_path / "gpu.md").read_text(encoding="utf-8")
