@@ -67,6 +67,13 @@ def attention(x):
     return (weights / weights.sum(axis=2, keepdims=True) @ tokens).reshape(-1, WIDTH)
 
 
+def convolution():
+    """The image is (1, 2, 3), then (3, 3, 4), then (3, 1, 2)."""
+    mt.seed(0)
+    layers = mt.Sequential(mt.Conv2d(1, 3, 2, padding=1), mt.MaxPool2d(2))
+    return lambda x: layers.predict(x.reshape(-1, 1, 2, 3)).reshape(-1, WIDTH)
+
+
 def in_both_precisions(function):
     return lambda x: function(x) + function(x.astype("float64") / 3).astype("float32")
 
@@ -132,10 +139,12 @@ class Chain(mt.Layer):
         return x
 
 
-CASES = [*STEPS, *range(12)]
+CASES = [*STEPS, "convolution", *range(12)]
 
 
 def function_of(case):
+    if case == "convolution":
+        return convolution()
     return STEPS[case] if case in STEPS else Chain(case).predict
 
 

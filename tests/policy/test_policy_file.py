@@ -9,7 +9,7 @@ import pytest
 import minitensor as mt
 from minitensor import state
 from minitensor.policy.export import c_header, onnx_model
-from tests.policy.programs import MATRIX, STEPS, WIDTH, observations, policy_of
+from tests.policy.programs import MATRIX, WIDTH, convolution, function_of, observations, policy_of
 
 
 def saved(function):
@@ -92,9 +92,26 @@ def test_absurd_work_is_refused_before_it_begins(tmp_path):
         load(tmp_path, description, constants)
 
 
-@pytest.mark.parametrize("case", ["attention", "scattered", "ranks", "narrow"])
+@pytest.mark.parametrize(
+    ("kind", "path", "value"),
+    [
+        ("conv", (1,), "relu"),
+        ("conv", (2,), "int64"),
+        ("conv", (5, 1), [1, 2, 1, 1, 3]),  # the filters' shape
+        ("pool", (1,), "max_gradient"),
+        ("pool", (4, 2, 5), 0),  # the stride of the windows' channels
+    ],
+)
+def test_an_unsound_conv_or_pool_is_refused(kind, path, value, tmp_path):
+    description, constants = saved(convolution())
+    at = [op[0] for op in description["trace"]["ops"]].index(kind)
+    with pytest.raises(ValueError, match=f"is damaged.*operands of a {kind}"):
+        load(tmp_path, changed(description, ("trace", "ops", at, *path), value), constants)
+
+
+@pytest.mark.parametrize("case", ["attention", "scattered", "ranks", "narrow", "convolution"])
 def test_a_file_with_any_one_value_changed_is_refused_or_runs(case, tmp_path):
-    description, constants = saved(STEPS[case])
+    description, constants = saved(function_of(case))
     paths = leaf_paths(description)
     generator = np.random.default_rng(0)
     values = [-1, 0, 1, 2, 3, 2**40, 2**70, 0.5, "nan", None, [], {}, "v0", "v1", "int64", "bool", "sum"]

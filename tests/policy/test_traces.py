@@ -26,7 +26,7 @@ from tests.policy.programs import (
     policy_of,
 )
 
-WITH_WEIGHTS = ["batch last", "products", "changing constant", 0, 1]
+WITH_WEIGHTS = ["batch last", "products", "changing constant", "convolution", 0, 1]
 
 
 def in_onnx(policy, int8=False):
