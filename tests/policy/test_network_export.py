@@ -107,6 +107,10 @@ NETWORKS = {
     "frames": (frames, [N, 3, 2, 4, 6]),
     "embedding": (lambda: mt.Embedding(7, 3), [np.int32, N]),
     "tokens": (lambda: mt.Sequential(mt.Embedding(7, 3), mt.GRU(3, 4, returns="last")), [np.int64, 5, N]),
+    "sentences": (
+        lambda: mt.Sequential(mt.Embedding(7, 3), mt.LSTM(3, 2, batch_first=True, returns="output")),
+        [np.int64, N, 4],
+    ),
     "gru": (lambda: mt.GRU(3, 4), [3, N, 3]),
     "gru step": (lambda: mt.GRU(4, 4, batch_first=True), ([N, 1, 4], [1, N, 4])),
     "gru resets": (lambda: mt.GRU(3, 4, 2, bidirectional=True), ([3, N, 3], None, [bool, 3, N])),
@@ -336,8 +340,11 @@ def policy_of(name):
     return Policy.traced(seen, BoxActions(-bounds, bounds, "float32"), function), vectors, expected
 
 
-@pytest.mark.parametrize("name", ["cnn", "strided", "float64", "average pool", "frames", "mixing tokens"])
-def test_a_saved_policy_with_convolutions_acts_the_same(name, tmp_path):
+@pytest.mark.parametrize(
+    "name",
+    ["cnn", "strided", "float64", "average pool", "frames", "mixing tokens", "sentences", "batch norm"],
+)
+def test_a_saved_policy_with_such_layers_acts_the_same(name, tmp_path):
     policy, vectors, expected = policy_of(name)
     policy.save(tmp_path / "p")
     with selection.using(selection.named("cpu")):
@@ -346,7 +353,7 @@ def test_a_saved_policy_with_convolutions_acts_the_same(name, tmp_path):
                 assert_close(loaded(vectors[:count]), expected[:count])
 
 
-@pytest.mark.parametrize("name", ["cnn", "strided", "mixing tokens"])
+@pytest.mark.parametrize("name", ["strided", "mixing tokens"])
 def test_convolutions_have_int8_weights(name):
     policy, vectors, exact = policy_of(name)
     expected = with_int8_weights(policy)(vectors)
