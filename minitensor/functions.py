@@ -60,23 +60,33 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any 
     return Tensor(np.arange(0, start, step) if stop is None else np.arange(start, stop, step), dtype)
 
 
-def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dtype: Any = None) -> Tensor:
+def linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
     """`num` evenly spaced values in [start, stop], or in [start, stop) without the endpoint.
 
-    The bounds may be tensors, and the values then run along a new first axis.
+    The bounds may be tensors, and the values then run along a new `axis`. `retstep` gives (values, spacing).
     """
     num = whole_number("num", num, least=0)
-    if dtype is None:
-        dtype = (
-            "float64" if any(is_true_tensor(x) and x.dtype == "float64" for x in (start, stop)) else "float32"
-        )
+    is_precise = any(is_true_tensor(bound) and bound.dtype == "float64" for bound in (start, stop))
+    float_dtype = dtypes.FLOAT64 if is_precise else dtypes.FLOAT32
+    dtype = float_dtype if dtype is None else dtypes.parse(dtype)
     start = Tensor(start, "float64")
     stop = Tensor(stop, "float64")
     step = (stop - start) / max(num - 1 if endpoint else num, 1)
     values: Tensor = arange(num, dtype="float64").reshape(num, *[1] * step.ndim) * step + start
     if endpoint and num > 1:
         values[-1] = stop
-    return (values if dtypes.parse(dtype).kind == "f" else floor(values)).astype(dtype)
+    axis = conversion.to_axis(axis, values.ndim)
+    values = values.transpose(*range(1, axis + 1), 0, *range(axis + 1, values.ndim))
+    values = (values if dtype.kind == "f" else floor(values)).astype(dtype)
+    return (values, step.astype(dtype if dtype.kind == "f" else float_dtype)) if retstep else values
 
 
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = "float32") -> Tensor:
@@ -127,7 +137,8 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
 
 def matmul(a: Any, b: Any) -> Tensor:
     """a @ b. Axes before the last two are a batch, and broadcast."""
-    return as_tensor(a, like=b if is_true_tensor(b) else None) @ b
+    left = as_tensor(a, like=b if is_true_tensor(b) else None)
+    return left @ as_tensor(b, like=left)
 
 
 def dot(a: Any, b: Any) -> Tensor:

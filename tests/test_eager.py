@@ -133,6 +133,8 @@ def test_an_update_reads_overlapping_memory_before_it_writes():
     x[1:] += x[:-1]
     x[1:] = x[:-1]
     assert x.tolist() == [0, 0, 1, 3, 5, 7]
+    x[1::2] = x[1:4]
+    assert x.tolist() == [0, 0, 1, 1, 5, 3]
 
 
 def test_a_deep_copy_of_a_view_takes_no_array_along():

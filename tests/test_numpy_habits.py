@@ -248,6 +248,8 @@ def test_constructors(backend, mode):
     same(mt.eye(2, dtype="bool"), np.eye(2, dtype="bool"))
     for args in ((0, 1), (3, -2, 7, False), (1, 2, 1), (1, 2, 0), ([0, 1], 5, 3)):
         same(mode(mt.linspace)(*args), np.linspace(*args, dtype="float32"))
+    values, step = mt.linspace([0, 1], 5, 3, retstep=True, axis=-1)
+    assert (values.tolist(), step.tolist()) == ([[0, 2.5, 5], [1, 3, 5]], [2.5, 2])
     same(mt.linspace(-3, 4, 6, dtype="int64"), np.linspace(-3, 4, 6, dtype="int64"))
 
 

@@ -102,9 +102,11 @@ def assign(out: View, source: View | float) -> View | None:
     target = _array(out, out.buffer.backend)
     if target is None or undo_log() is not None:
         return None
-    values = _array(source, out.buffer.backend) if isinstance(source, View) else source
-    if values is None:
-        return None
+    values: Array | float | None
+    if not isinstance(source, View):
+        values = source
+    elif source.buffer is out.buffer or (values := _array(source, out.buffer.backend)) is None:
+        return None  # some versions of NumPy mishandle an overlap
     try:
         without_warnings().run(target.__setitem__, ..., values)
     except _NUMPY_REFUSES:

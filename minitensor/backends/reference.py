@@ -220,7 +220,7 @@ class NumpyBackend(Backend):
         if nbytes < _SMALLEST_ALIGNED:
             return np.empty(nbytes, np.uint8)
         padded = np.empty(nbytes + _CACHE_LINE, np.uint8)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(padded))  # faster than `padded.ctypes.data`
+        address = ctypes.addressof(ctypes.c_char.from_buffer(padded.data))  # faster than `padded.ctypes.data`
         start = -address % _CACHE_LINE
         return padded[start : start + nbytes]
 
