@@ -6,7 +6,6 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,34 +23,16 @@ from minitensor.backends import (
     selection,
 )
 from minitensor.backends.conversion import Axes, ShapeLike
-from minitensor.backends.dtypes import BOOL, FLOAT64, INT64, Array, DType
-from minitensor.backends.memory import Shape, View
+from minitensor.backends.dtypes import BOOL, FLOAT64, INT64, DType
+from minitensor.backends.memory import View
 from minitensor.backends.ops import Operand
 from minitensor.checks import unknown, whole_number
+from minitensor.tensor_base import TensorBase
 
 Self = TypeVar("Self", bound="Tensor")
 # Keys that deepcopy's memo may hold, to convert every tensor in an object as it is copied.
 COPY_FLOATS_AS, COPY_TO_BACKEND = "minitensor: float dtype", "minitensor: backend"
 _SORTS = ("stable", "quicksort", "mergesort", "heapsort")
-_REFLECTED = {
-    "add": "radd",
-    "subtract": "rsub",
-    "multiply": "rmul",
-    "divide": "rtruediv",
-    "matmul": "rmatmul",
-    "floor_divide": "rfloordiv",
-    "remainder": "rmod",
-    "power": "rpow",
-    "equal": "eq",
-    "not_equal": "ne",
-    "less": "gt",
-    "less_equal": "ge",
-    "greater": "lt",
-    "greater_equal": "le",
-    "bitwise_and": "rand",
-    "bitwise_or": "ror",
-    "bitwise_xor": "rxor",
-}
 
 
 def _binary(function: str, swapped: bool = False) -> Callable[[Tensor, Any], Tensor]:
@@ -76,23 +57,21 @@ def _in_place(function: str) -> Callable[[Self, Any], Self]:
     return method
 
 
-class Tensor:
+class Tensor(TensorBase):
     """An n-dimensional array on the current backend, holding a copy of `data`.
 
     Floats become float32 unless `dtype="float64"`. Operators, methods and indexing mean what they do
     in NumPy, and slices, `.T` and most reshapes share memory as they do there.
     """
 
-    __slots__ = ("__weakref__", "view")
+    __slots__ = ()
     is_stand_in = False  # for a Python float or a NumPy array, whose rules for dtypes it follows
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
         backend = selection.current()
         wanted = None if dtype is None else dtypes.parse(dtype)
         if isinstance(data, Tensor) and data.view.buffer.backend is backend:
-            self.view: View = dispatch.copy(
-                data.view, dtypes.for_data(data.dtype) if wanted is None else wanted
-            )
+            self.view = dispatch.copy(data.view, dtypes.for_data(data.dtype) if wanted is None else wanted)
         elif _lists_recorded_tensors(data):
             self.view = _joined(data, wanted)
         else:
@@ -101,112 +80,6 @@ class Tensor:
     def _derived(self, view: View) -> Tensor:
         """The result of a method, which a subclass may want of its own kind."""
         return wrap(view)
-
-    @property
-    def shape(self) -> Shape:
-        """The length of each axis."""
-        return self.view.shape
-
-    @property
-    def dtype(self) -> DType:
-        """The element type, as a NumPy dtype."""
-        return self.view.buffer.dtype
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.view.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return self.view.size
-
-    @property
-    def backend(self) -> str:
-        """The name of the backend that holds it."""
-        return self.view.buffer.backend.name
-
-    # Reading on the host
-
-    def numpy(self) -> Array:
-        """Always a copy."""
-        return recording.read(self.view)
-
-    def item(self) -> Any:
-        """Its one element, as a Python number."""
-        if self.size != 1:
-            raise ValueError(f"a tensor of shape {self.shape} is not one value: reduce it, or call numpy()")
-        return self.numpy().item()
-
-    def tolist(self) -> Any:
-        """Its elements, as nested Python lists."""
-        return self.numpy().tolist()
-
-    @contextmanager
-    def host_view(self) -> Iterator[Array]:
-        """The tensor's own memory as a NumPy array, to read and write within the block."""
-        recording.check_readable(self.view)
-        view = self.view
-        if log := recording.undo_log():
-            log.save(view)
-        with view.buffer.backend.host_view(view) as array:
-            # Looking at a gradient must not count as giving it one.
-            before = None if view.buffer.write_flag is None else array.tobytes()
-            try:
-                yield array
-            finally:
-                if before is not None and before != array.tobytes():
-                    dispatch.note_assignment(view)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ValueError("converting a Tensor always copies; `with t.host_view() as a` does not")
-        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
-
-    def __array_function__(self, function: Any, _: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """NumPy's functions get read-only copies, so one that means to write fails aloud."""
-        return function(*_as_arrays(args), **{name: _as_arrays(value) for name, value in kwargs.items()})
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        """`array + tensor` is a Tensor; `array += tensor` and `np.exp(tensor)` are NumPy's."""
-        reflected = _REFLECTED.get(ufunc.__name__)
-        if reflected and method == "__call__" and not kwargs and inputs[0] is not self:
-            return getattr(self, f"__{reflected}__")(inputs[0])
-        return self.__array_function__(getattr(ufunc, method), None, inputs, kwargs)
-
-    def __dlpack__(self, **options: Any) -> Any:
-        recording.check_readable(self.view)
-        if log := recording.undo_log():
-            log.save(self.view)
-        return self.view.buffer.backend.native_array(self.view).__dlpack__(**options)
-
-    def __dlpack_device__(self) -> Any:
-        return self.view.buffer.backend.native_array(self.view).__dlpack_device__()
-
-    def __bool__(self) -> bool:
-        if self.size != 1:
-            raise ValueError(
-                f"a tensor of shape {self.shape} is not one value: use any() or all(), or branch with where()"
-            )
-        return bool(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
-
-    def __repr__(self) -> str:
-        name = type(self).__name__
-        if self.view.buffer.owner is not None or recording.identity() is not None:
-            return f"{name}(<recorded>, shape={self.shape}, dtype={self.dtype})"
-        return (
-            f"{name}({np.array2string(self.numpy(), separator=', ', prefix=name + '(')}, dtype={self.dtype})"
-        )
 
     # Copies and views
 
@@ -291,7 +164,6 @@ class Tensor:
 
     def _key(self, key: Any) -> list[Any]:
         def item(given: Any) -> Any:
-            """Its one element, as a Python number."""
             if isinstance(given, list | tuple | range | np.ndarray):
                 array = conversion.to_array(given, None if np.size(given) else INT64)
                 return recording.constant(self.view.buffer.backend, array)
@@ -566,14 +438,6 @@ def _operand(value: Any, like: Tensor) -> Operand:
     if isinstance(value, np.bool_ | np.integer | np.floating):
         value = value.item()
     return value if type(value) in (bool, int, float) else as_tensor(value, like).view
-
-
-def _as_arrays(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        array = value.numpy()
-        array.flags.writeable = False
-        return array
-    return type(value)(map(_as_arrays, value)) if type(value) in (list, tuple) else value
 
 
 def _most_precise(values: tuple[Any, ...]) -> Tensor:
