@@ -77,7 +77,7 @@ def gradients():
 
 def trained(env, algo, **settings):
     """A Trainer that has come to its end, and its agent."""
-    names = [*defaults_of(ALGORITHMS[algo]), "out", "mpi"]
+    names = [*defaults_of(ALGORITHMS[algo]), "out", "mpi", "critic"]
     settings = {name: value for name, value in (BRIEF | settings).items() if name in names}
     with rl.Trainer(env, algo, **{"out": True} | settings) as trainer:
         trainer.run_until(trainer.steps)
@@ -91,6 +91,8 @@ def whole_runs():
         (Point, "sac", {"buffer_size": 17}),
         ("CartPole-v1", "rainbow", {}),
     ]
+    with_statistics = {"critic": lambda *sizes: mt.Sequential(mt.BatchNorm1d(sizes[0]), mt.Linear(*sizes))}
+    cases += [(Point, "td3", with_statistics | {"batch_size": 12})]
     cases += [(Point, "trpo", {}), ("minitensor/CartPole-v0", "ppo", {}), ("CartPole-v1", "reinforce", {})]
     for env, algo, settings in cases:
         settings |= {"envs": ENVS, "rollout": 36, "steps": 180}

@@ -63,7 +63,7 @@ def _group_of(entry: Any, defaults: Settings) -> tuple[list[Parameter], Settings
             raise unknown("key in a parameter group:", key, ["params", *defaults])
     if "params" not in entry:
         raise ValueError('a parameter group needs the key "params", as in {"params": net.parameters()}')
-    given = [entry["params"]] if isinstance(entry["params"], Tensor) else _listed(entry["params"])
+    given: list[Any] = [entry["params"]] if isinstance(entry["params"], Tensor) else _listed(entry["params"])
     parameters = parameter_list(given) if given else []
     return parameters, {name: entry.get(name, default) for name, default in defaults.items()}
 

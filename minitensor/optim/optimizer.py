@@ -74,7 +74,7 @@ class Optimizer:
         """Return one parameter's new value, in Tensor code, and assign its new state into `state`.
 
         `state["step"]` counts the parameter's updates, this one included. It and `group["lr"]` are scalar
-        tensors. The tensors are copies, so they may be changed in place.
+        tensors. The other tensors may also be changed in place.
         """
         raise NotImplementedError(
             f"{type(self).__name__} must define update(parameter, gradient, state, group)"
@@ -100,18 +100,19 @@ class Optimizer:
             self._update_one(entry)
 
     def _update_one(self, entry: Entry) -> None:
-        """A replay cannot branch. So `update` always runs, on copies, and counts if there was a gradient."""
+        """A replay cannot branch. So `update` always runs, and is undone if there was no gradient."""
         parameter, group, steps, state = entry
+        has_gradient = parameter.has_gradient != 0
+        old_value = parameter.copy()
         step = wrap(dispatch.copy(steps.view, FLOAT64), Number)
         new_state = {"step": step} | {name: tensor.copy() for name, tensor in state.items()}
         settings = MappingProxyType({"lr": group.lr_tensor(), **group.fixed_settings})
-        new_value = self.update(parameter.copy(), parameter.grad_sum.copy(), new_state, settings)
+        new_value = self.update(parameter, parameter.grad_sum, new_state, settings)
         self._check_update(entry, new_value, new_state, step)
 
-        has_gradient = parameter.has_gradient != 0
-        _assign_if(has_gradient, parameter, new_value)
         for name, tensor in state.items():
-            _assign_if(has_gradient, tensor, _without_denormals(new_state[name], tensor.dtype))
+            _choose_into(tensor, has_gradient, _without_denormals(new_state[name], tensor.dtype), tensor)
+        _choose_into(parameter, has_gradient, new_value, old_value)
         dispatch.assign(parameter.grad_sum.view, 0)
 
     def _check_update(self, entry: Entry, new_value: Any, new_state: dict[str, Any], step: Tensor) -> None:
@@ -194,6 +195,6 @@ def _without_denormals(moment: Tensor, dtype: np.dtype[Any]) -> Tensor:
     return where(abs(moment) < float(np.finfo(dtype).tiny), 0, moment)
 
 
-def _assign_if(condition: Tensor, target: Tensor, value: Tensor) -> None:
+def _choose_into(target: Tensor, condition: Tensor, new: Tensor, old: Tensor) -> None:
     # Plain assignment would make a pending backward pass stale even where nothing changes.
-    dispatch.map_into(target.view, "where", target.dtype, condition.view, value.view, target.view)
+    dispatch.map_into(target.view, "where", target.dtype, condition.view, new.view, old.view)

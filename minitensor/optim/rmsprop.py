@@ -76,4 +76,5 @@ class RMSprop(Optimizer):
         if group["momentum"]:
             state["momentum_buffer"] = group["momentum"] * state["momentum_buffer"] + direction
             direction = state["momentum_buffer"]
-        return parameter - direction * group["lr"]
+        lr: Tensor = group["lr"]
+        return parameter - lr * direction

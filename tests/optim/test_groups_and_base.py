@@ -197,6 +197,17 @@ def test_state_in_an_attribute_is_refused_under_capture(start):
         mt.capture(lambda: optimizer.step())()
 
 
+def test_update_gets_the_parameter_itself_and_may_keep_its_old_value(mode):
+    def update(self, parameter, gradient, state, group):
+        assert parameter is p
+        state["m"] = parameter
+        return parameter - gradient
+
+    p, optimizer = with_update(update)
+    mode(optimizer.step)()
+    assert (p.tolist(), optimizer.state_dict()["0.m"].tolist()) == ([0, 1], [1, 2])
+
+
 def test_state_of_another_shape_and_dtype(mode):
     class Averaging(optim.Optimizer):
         def initial_state(self, parameter, group):
