@@ -50,12 +50,15 @@ from minitensor.nn.activations import ELU, GELU, LeakyReLU, ReLU, Sigmoid, SiLU,
 from minitensor.nn.batch_norm import BatchNorm1d, BatchNorm2d
 from minitensor.nn.convolution import Conv2d
 from minitensor.nn.dropout import Dropout
+from minitensor.nn.embedding import Embedding
+from minitensor.nn.flatten import Flatten
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
 from minitensor.nn.losses import BCEWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MSELoss
 from minitensor.nn.pooling import AvgPool2d, MaxPool2d
 from minitensor.nn.recurrent import GRU, LSTM
+from minitensor.nn.residual import Residual
 from minitensor.nn.sequential import MLP, Sequential
 from minitensor.nn.softmax import log_softmax, logsumexp, softmax
 from minitensor.nn.upsample import Upsample
@@ -103,6 +106,8 @@ __all__ = [
     "Conv2d",
     "CrossEntropyLoss",
     "Dropout",
+    "Embedding",
+    "Flatten",
     "HuberLoss",
     "L1Loss",
     "Layer",
@@ -114,6 +119,7 @@ __all__ = [
     "Parameter",
     "ReLU",
     "RemoteEnv",
+    "Residual",
     "Sequential",
     "SiLU",
     "Sigmoid",

@@ -168,7 +168,7 @@ class Captured(Generic[P, R]):
             )
 
     def _call_one_by_one(self, replay: Replay, inputs: list[Any], repeats: int, args: Any, kwargs: Any) -> R:
-        """Each call changes a layer's mode, or a list or a dict among the arguments, and the next must see that."""
+        """Each call changes a mode, or a list or a dict among the arguments, and the next must see that."""
         result: R = replay.run(inputs, 1)
         replay.update_containers(args, kwargs)
         replay.conditions.apply_changes()

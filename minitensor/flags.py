@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+# While it is set, every layer is in evaluation mode, and no mode can be changed.
 predicting: ContextVar[bool] = ContextVar("inside predict", default=False)
 
 _conditions: ContextVar[Conditions | None] = ContextVar("conditions", default=None)
@@ -36,10 +37,15 @@ class Flag:
         return value
 
     def set(self, owner: object, value: Any) -> None:
-        global _epoch
         if self.get(owner) != value:
             owner.__dict__[self.key] = value
-            _epoch = object()
+            note_change()
+
+
+def note_change() -> None:
+    """Make every recording look at its flags again."""
+    global _epoch
+    _epoch = object()
 
 
 class Conditions:

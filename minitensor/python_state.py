@@ -43,6 +43,7 @@ MISSING: Any = object()  # the value of a variable that does not exist
 PLAIN = (int, float, complex, str, bytes, np.generic, Enum)  # compared by value
 _NAMESPACES = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
 _STREAMS = (np.random.Generator, np.random.RandomState, random.Random, Iterator)
+_LAYER_CONTAINERS = ("minitensor.nn.sequential", "minitensor.nn.residual")
 _CODE = (FunctionType, ModuleType, type, property)
 _SETS_UP_OR_COMPARES = {"__init__", "__post_init__", "__setattr__", "__repr__", "__eq__", "__hash__"}
 _READS_ANY_ATTRIBUTE = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
@@ -339,8 +340,9 @@ class Snapshot:
             yield kind.__name__, kind
         elif isinstance(value, _STREAMS):
             self.holders.append(Stream(name, value))
-        elif kind.__module__ == "minitensor.nn.sequential":  # it may hold the user's layers
-            yield from ((f"{name}[{at}]", layer) for at, layer in enumerate(value))
+        elif kind.__module__ in _LAYER_CONTAINERS:  # it may hold the user's layers
+            yield from ((f"{name}[{at}]", layer) for at, layer in enumerate(value.layers))
+            yield f"{name}.shortcut", getattr(value, "shortcut", None)
 
     def _watch_array(self, name: str, value: Any) -> None:
         try:

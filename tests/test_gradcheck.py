@@ -117,3 +117,59 @@ def test_a_term_that_broadcasts_into_a_gradient_warns():
     gain = mt.Parameter(mt.ones(3))
     with pytest.warns(UserWarning, match=r"shape \(\) was added to a gradient of shape \(3,\)"):
         gain.grad += mt.ones(3).sum(axis=0)
+
+
+def test_a_layer_is_checked_in_its_own_mode():
+    class WrongInTraining(mt.Layer):
+        def forward(self, x):
+            return x * (2 if self.training else 1)
+
+        def compute_gradient(self, dy):
+            return dy
+
+    assert mt.gradcheck(WrongInTraining().eval(), [1.0])
+    with pytest.raises(AssertionError, match="wrong gradient for input"):
+        mt.gradcheck(WrongInTraining(), [1.0])
+
+
+def test_state_resets_keywords_and_integers():
+    x, h, c = mt.randn(3, 1, 2), mt.randn(1, 1, 2), mt.randn(1, 1, 2)
+    resets = [[False], [True], [False]]
+    assert mt.gradcheck(mt.GRU(2, 2), x, h, resets)
+    assert mt.gradcheck(mt.GRU(2, 2), x, resets=mt.Tensor(resets, "float32"))
+    assert mt.gradcheck(mt.LSTM(2, 2), x, resets=np.array(resets), state=(h.numpy(), c.numpy()))
+    assert mt.gradcheck(mt.Conv2d(1, 1, 2), np.arange(9, dtype=np.uint8).reshape(1, 1, 3, 3))
+    assert mt.gradcheck(mt.Sequential(mt.Embedding(3, 2), mt.Linear(2, 1)), np.array([2, 2, 0]))
+    with pytest.raises(AssertionError, match="wrong gradient for input 1"):
+        mt.gradcheck(Product(1.01), x, b=x)
+
+
+@pytest.mark.parametrize("base", [object, mt.Layer])
+def test_a_loss_of_the_users(base):
+    class Quartic(base):
+        factor = 4
+
+        def forward(self, prediction, target):
+            self.error = prediction - target
+            return (self.error**4).sum()
+
+        def __call__(self, prediction, target):
+            return self.forward(prediction, target)
+
+        def compute_gradient(self):
+            return self.factor * self.error**3
+
+    loss = Quartic()
+    assert mt.gradcheck(loss, [1.0, 2.0], [0.5, 0.0])
+    loss.factor = 3
+    with pytest.raises(AssertionError, match=r"wrong gradient for prediction\[0\]"):
+        mt.gradcheck(loss, [1.0, 2.0], [0.5, 0.0])
+
+
+def test_the_built_in_losses():
+    loss, logits = mt.CrossEntropyLoss(), mt.randn(2, 3)
+    mt.capture(loss)(logits, mt.Tensor([2, 0]))
+    assert mt.gradcheck(loss, logits, [2, 0])
+    assert mt.gradcheck(mt.MSELoss(), logits, mt.randn(2, 3))
+    with pytest.raises(TypeError, match="a Layer or a loss"):
+        mt.gradcheck(mt.tanh, logits)

@@ -7,10 +7,13 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from minitensor import state, trees
-from minitensor.backends import dtypes
-from minitensor.nn import bookkeeping
-from minitensor.nn.mode import Mode
+from minitensor.backends import conversion, dtypes, recording
+from minitensor.nn import bookkeeping, prediction
+from minitensor.nn.forward_pass import ForwardPass, running, tensors_in
+from minitensor.nn.mode import Mode, note_new_structure
 from minitensor.parameter import Parameter
 from minitensor.tensor import COPY_FLOATS_AS, Tensor
 
@@ -26,7 +29,8 @@ class Layer:
 
     training = Mode()
     """True at first, and False after `eval()` or inside `predict`."""
-    latest_forward_pass: bookkeeping.ForwardPass | None = None
+    latest_forward_pass: ForwardPass | None = None
+    """Keep it after a call, to go back through that call later: `compute_gradient(dy, forward_pass=...)`."""
     state_tensor_names: tuple[str, ...] = ()  # of the plain tensors that it was built with
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -40,24 +44,25 @@ class Layer:
             if author is cls or not issubclass(author, Layer):  # another Layer's is managed already
                 setattr(cls, name, manage(vars(author)[name]))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Compute the output, and keep what the backward pass needs in attributes."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(x)")
 
-    def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+    def compute_gradient(self, *args: Any, **kwargs: Any) -> Tensor:
         """Given d(loss)/d(output) for the latest forward pass, return d(loss)/d(input).
 
-        Adds to the parameters' gradients, unless `parameters` is False.
+        Adds to the parameters' gradients, unless `parameters=False`. `forward_pass=` names an earlier pass.
         """
         raise NotImplementedError(f"{type(self).__name__} must define compute_gradient(dy)")
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Run `forward`."""
-        return self.forward(x, *args, **kwargs)
+        output: Tensor = self.forward(x, *args, **kwargs)
+        return output
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The output in evaluation mode. It keeps nothing, changes no state and disturbs no backward pass."""
-        output: Tensor = bookkeeping.predict(self, x, args, kwargs)
+        output: Tensor = prediction.predict(self, x, args, kwargs)
         return output
 
     def train(self: Self, mode: bool = True) -> Self:
@@ -119,8 +124,13 @@ class Layer:
         return state.snapshot(self.named_tensors())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take what `state_dict()` gave. A state that does not fit changes nothing."""
-        state.restore(self.named_tensors(), state_dict)
+        """Take what `state_dict()` gave, here or in PyTorch. A state that does not fit changes nothing."""
+        tensors = self.named_tensors()
+        if isinstance(state_dict, Mapping):
+            state_dict = {name: _as_array(value) for name, value in state_dict.items()}
+            if not state_dict.keys() <= tensors.keys():
+                state_dict = _without_aliases(self, tensors, state_dict)
+        state.restore(tensors, state_dict)
 
     def copy(self: Self, dtype: Any = None) -> Self:
         """The same layer in its own memory, with no gradients and no forward pass: a target network."""
@@ -129,23 +139,60 @@ class Layer:
 
     def __deepcopy__(self: Self, memo: dict[Any, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        for tensor in bookkeeping.tensors_in(vars(self)):
+        for tensor in tensors_in(vars(self)):
             if tensor.view.buffer.owner is not None:  # kept from a recording, so it has no value
                 memo[id(tensor)] = tensor
-        members = {name: value for name, value in vars(self).items() if name != "latest_forward_pass"}
-        vars(twin).update(copy.deepcopy(members, memo))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, Parameter | None):
+        old = self.__dict__.get(name)
+        if type(old) is Tensor and self.latest_forward_pass is not None:  # as in nearly every forward pass
+            object.__setattr__(self, name, value)
+            return
+        if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
             raise TypeError(
                 f"{type(self).__name__}.{name} is a Parameter, and replacing it would stop its training: "
                 f"assign into it with `layer.{name}[...] = value`"
             )
-        is_being_built = self.latest_forward_pass is None and not bookkeeping.is_running(self)
+        current, _ = running.get()
+        if isinstance(old, Layer) and value is not old and current is None and not recording.active():
+            note_new_structure(self)
+        is_being_built = self.latest_forward_pass is None and current is not self
         if type(value) is Tensor and is_being_built and name not in self.state_tensor_names:
             super().__setattr__("state_tensor_names", (*self.state_tensor_names, name))
         super().__setattr__(name, value)
+
+
+def _as_array(value: Any) -> Any:
+    """PyTorch gives NumPy no tensor that needs a gradient."""
+    return conversion.to_numpy(value.detach() if getattr(value, "requires_grad", False) else value)
+
+
+def _member_at(value: Any, path: str) -> Any:
+    """What a key such as "encoder.0.weight" leads to, or None."""
+    for name in path.split("."):
+        if isinstance(value, Layer):
+            value = value.named_members()
+        elif isinstance(value, list | tuple):
+            value = dict(enumerate(value))
+        if not isinstance(value, Mapping):
+            return None
+        value = next((member for key, member in value.items() if str(key) == name), None)
+    return value
+
+
+def _without_aliases(layer: Layer, tensors: dict[str, Tensor], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """PyTorch lists a shared tensor under each of its names. Only the first is needed."""
+    first_names = {id(tensor): name for name, tensor in tensors.items()}
+    arrays = dict(arrays)
+    for alias in [key for key in arrays if key not in tensors]:
+        name = first_names.get(id(_member_at(layer, str(alias))))
+        if name is None or name not in arrays:
+            continue
+        if not np.array_equal(arrays.pop(alias), arrays[name], equal_nan=True):
+            raise ValueError(f"{name!r} and {alias!r} are one tensor here, but differ in the state dict")
+    return arrays
 
 
 def _overrides_train(layer: Layer) -> bool:
@@ -170,14 +217,20 @@ def _set_mode(layer: Layer, mode: bool, seen: set[int]) -> None:
 
 def check_tensor(layer: Layer, x: object) -> None:
     """Raise unless `x` is a tensor."""
+    if isinstance(x, tuple) and tensors_in(x):
+        raise TypeError(
+            f"{layer} takes one Tensor, got a tuple of {len(x)}. If a GRU or an LSTM comes before it, "
+            "give that returns='output' or returns='last'"
+        )
     if not isinstance(x, Tensor):
         raise TypeError(f"{layer} takes a Tensor, got {type(x).__name__}: wrap it in Tensor(...)")
 
 
 def check_input(layer: Layer, x: Tensor, features: int, like: Tensor) -> None:
     """Raise unless `x` is a tensor of shape (..., features) and of `like`'s dtype."""
-    check_tensor(layer, x)
-    if x.shape[-1:] != (features,):
+    if type(x) is not Tensor:
+        check_tensor(layer, x)
+    if x.view.shape[-1:] != (features,):
         raise ValueError(f"{layer} takes inputs of shape (..., {features}), got shape {x.shape}")
     if x.dtype != like.dtype:
         raise TypeError(f"{layer} takes {like.dtype} inputs, got {x.dtype}: use x.astype('{like.dtype}')")

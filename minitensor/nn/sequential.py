@@ -2,45 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from minitensor.nn.activations import activation_layer, check_activation
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
+from minitensor.nn.mode import STRUCTURE, note_new_structure
 from minitensor.nn.tangents import Moves, tangent
 from minitensor.tensor import Tensor
 
+Self = TypeVar("Self", bound="Sequential")
+
 
 class Sequential(Layer):
-    """Each layer's output is the next one's input; gradients go back through them in reverse."""
+    """Each layer's output is the next one's input; gradients go back through them in reverse.
+
+    The first layer gets all of the arguments. A tuple is unpacked for a layer that needs that many inputs.
+    """
 
     def __init__(self, *layers: Layer | Sequence[Layer]) -> None:
-        self.layers: list[Layer] = []
-        if len(layers) == 1 and isinstance(layers[0], list | tuple):
-            layers = tuple(layers[0])
-        for layer in layers:
-            if not isinstance(layer, Layer):
-                raise TypeError(f"Sequential takes Layer instances, got {layer!r}")
-            self.layers.append(layer)
+        is_one_list = len(layers) == 1 and isinstance(layers[0], list | tuple)
+        self.layers = _checked(layers[0] if is_one_list else layers)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Any, *more: Any, **options: Any) -> Any:
         """Run the layers from first to last."""
         for layer in self.layers:
-            x = layer(x)
+            if more or options:
+                x = layer(x, *more, **options)
+                more, options = (), {}
+            elif isinstance(x, tuple) and _required_inputs(layer) == len(x) > 1:
+                x = layer(*x)
+            else:
+                x = layer(x)
         return x
 
-    def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+    def compute_gradient(self, dy: Any, parameters: bool = True) -> Any:
         """Go back through the layers from last to first."""
         for layer in reversed(self.layers):
-            dy = layer.compute_gradient(dy, parameters)
+            dy = layer.compute_gradient(dy, parameters=parameters)
         return dy
 
     def named_members(self) -> Mapping[str, Any]:
         """A layer's name is its position, as in PyTorch."""
-        return {str(position): layer for position, layer in enumerate(self.layers)} | vars(self)
+        others = {name: value for name, value in vars(self).items() if name != "layers"}
+        return {str(position): layer for position, layer in enumerate(self.layers)} | others
 
     def tangent(self, dx: Tensor, moves: Moves) -> Tensor:
         for layer in self.layers:
@@ -48,16 +58,63 @@ class Sequential(Layer):
         return dx
 
     def __len__(self) -> int:
-        return len(self.layers)
+        return len(self._read())
 
     def __iter__(self) -> Iterator[Layer]:
-        return iter(self.layers)
+        return iter(self._read())
 
     def __getitem__(self, position: int | slice) -> Layer:
-        return Sequential(self.layers[position]) if isinstance(position, slice) else self.layers[position]
+        layers = self._read()
+        return Sequential(layers[position]) if isinstance(position, slice) else layers[self._index(position)]
+
+    def __setitem__(self, position: int | slice, layer: Layer | Iterable[Layer]) -> None:
+        """Replace a layer. An optimiser that was made before does not know the new parameters."""
+        if isinstance(position, slice):
+            self._edited()[position] = _checked(layer)
+        else:
+            at = self._index(position)
+            self._edited()[at] = _checked([layer])[0]
+
+    def __delitem__(self, position: int | slice) -> None:
+        at = position if isinstance(position, slice) else self._index(position)
+        del self._edited()[at]
+
+    def append(self: Self, layer: Layer) -> Self:
+        """Add a layer at the end."""
+        self[len(self) :] = [layer]
+        return self
+
+    def _read(self) -> list[Layer]:
+        STRUCTURE.get(self)  # a recording in progress holds only while they stay the same
+        return self.layers
+
+    def _edited(self) -> list[Layer]:
+        note_new_structure(self)
+        return self.layers
+
+    def _index(self, position: int) -> int:
+        if not -len(self.layers) <= operator.index(position) < len(self.layers):
+            raise IndexError(
+                f"index {position} is out of range for a Sequential of {len(self.layers)} layers"
+            )
+        return position
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
+
+
+def _checked(layers: Any) -> list[Layer]:
+    checked = list(layers)
+    for layer in checked:
+        if not isinstance(layer, Layer):
+            raise TypeError(f"Sequential takes Layer instances, got {layer!r}")
+    return checked
+
+
+def _required_inputs(layer: Layer) -> int:
+    """A Sequential needs one: it takes a tuple as it is, and unpacks it for its own first layer."""
+    arguments = inspect.signature(layer.forward).parameters.values()
+    return sum(one.default is one.empty and one.kind <= one.POSITIONAL_OR_KEYWORD for one in arguments)
 
 
 class MLP(Sequential):

@@ -138,3 +138,15 @@ def test_a_subclass_may_use_the_names_for_something_else():
     assert net[0].eval().train([], 1) == "trained" and not net[0].parts["inner"][0].training
     np.testing.assert_array_equal(net.state_dict()["0.training"], [1, 1])
     assert net[1].training is True and net[2].training() == "mine"
+
+
+def test_the_forward_pass_decides_the_mode_of_its_backward_pass(mode):
+    net = mt.Sequential(Double())
+
+    @mode
+    def step(x):
+        net(x)
+        net.train(not net.training)
+        return net.compute_gradient(x)
+
+    assert [step(one()).item() for _ in range(4)] == [2, 1, 2, 1]

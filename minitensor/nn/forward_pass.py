@@ -1,0 +1,244 @@
+"""What one call of a layer leaves for its backward pass, and the checks that it is still good."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType, SimpleNamespace
+from typing import Any
+
+from minitensor import flags, python_state
+from minitensor.backends import recording
+from minitensor.backends.memory import Buffer
+from minitensor.nn.mode import MODE_KEY, STRUCTURE
+from minitensor.parameter import Parameter
+from minitensor.python_state import MISSING
+from minitensor.replay import refill
+from minitensor.tensor import Tensor
+
+# A buffer's `sources` map each layer's id to the number of the forward pass that its values come from.
+PREDICTED = 0  # in place of a pass's number
+LOSS = 0  # in place of a layer's id: the values come from a loss's gradient
+
+# The layer whose method is running, and its ForwardPass or BackwardPass. Under `predict` it is NO_PASS.
+running: ContextVar[tuple[Any, Any]] = ContextVar("layer", default=(None, None))
+NO_PASS = object()
+
+_pass_numbers = itertools.count(1)
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+_SIMPLE = frozenset((int, float, bool, str, type(None)))
+_CONTAINERS = (tuple, list, dict)
+
+
+class ForwardPass:
+    """One call of a layer or a loss."""
+
+    # Most passes keep several of these defaults, so making one does not set them.
+    layer_id = 0
+    inputs: Sequence[tuple[int, Mapping[int, int]]] = ()  # each input tensor's id and sources
+    output: Any = None  # its shape and dtype, nested as the output is
+    attributes: Mapping[str, Any] = _NOTHING  # all of the layer's, as the call left them
+    kept_names: Sequence[str] = ()  # of those that `forward` assigns
+    contents: Sequence[tuple[Any, Any]] = ()  # each container among the attributes, and a copy of it
+    # Each of these has a buffer, its version, and its count of writes.
+    kept: Sequence[tuple[Buffer, int, int]] = ()
+    weights: Sequence[tuple[Buffer, int, int]] = ()
+    state: Mapping[str, tuple[Buffer, int, int]] = _NOTHING
+
+    def __init__(self, sources: Mapping[int, int] = _NOTHING) -> None:
+        self.number = next(_pass_numbers)
+        self.recorded_in = recording.identity()
+        self.sources = sources  # of a loss's prediction
+        self.inner: dict[int, tuple[Any, list[ForwardPass]]] = {}  # each layer that it called, by id
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> None:
+        """A layer's copy has had no forward pass."""
+
+    def keep(self, layer: Any, before: dict[str, Any]) -> None:
+        """Note what the backward pass may read, as it is now. `before` is the attributes before the call."""
+        self.attributes = attributes = layer.__dict__.copy()
+        previous = attributes.pop("latest_forward_pass", None)
+        if flags.predicting.get():
+            attributes[MODE_KEY] = False
+        kept_earlier = previous.kept_names if previous else ()
+        self.kept_names = kept_names = []
+        self.kept = kept = []
+        self.weights = weights = []
+        for name, value in attributes.items():
+            is_kept = name in kept_earlier or before.get(name, MISSING) is not value
+            if is_kept:
+                kept_names.append(name)
+            kind = type(value)
+            if kind in _SIMPLE:
+                continue
+            for tensor in (value,) if kind is Tensor or kind is Parameter else self._search(value):
+                buffer = tensor.view.buffer
+                marks = (buffer, buffer.version, buffer.writes if buffer.replays else buffer.version)
+                if isinstance(tensor, Parameter):
+                    weights.append(marks)
+                elif is_kept:
+                    kept.append(marks)
+                elif name in layer.state_tensor_names:
+                    self.state = {**self.state, name: marks}
+
+    def _search(self, value: Any) -> list[Tensor]:
+        """The tensors in an attribute. Containers are copied, since a later call may refill them."""
+        found: list[Tensor] = []
+        contents = list(self.contents)
+        waiting = [value]
+        for item in waiting:  # it grows as the search goes
+            if type(item) in _SIMPLE or hasattr(type(item), "latest_forward_pass"):  # a layer keeps its own
+                continue
+            if isinstance(item, Tensor):
+                found.append(item)
+            elif isinstance(item, _CONTAINERS):
+                waiting += item.values() if isinstance(item, dict) else item
+                if not isinstance(item, tuple):
+                    contents.append((item, _copy_of(item)))
+            elif isinstance(item, deque):
+                contents.append((item, list(item)))
+            elif _is_helper(item):
+                contents.append((item.__dict__, item.__dict__.copy()))
+        self.contents = contents
+        return found
+
+    def check(self, layer: Any) -> None:
+        """Raise or warn if something that the backward pass needs has changed since."""
+        name = type(layer).__name__
+        if self.recorded_in is not recording.identity():
+            raise RuntimeError(
+                f"{name}'s latest forward pass and this compute_gradient() are not in the same captured "
+                "function: what a forward pass keeps cannot escape from one, or enter it"
+            )
+        if self.attributes.get(STRUCTURE.key) != layer.__dict__.get(STRUCTURE.key):
+            raise RuntimeError(f"the layers in {name} have changed since its forward pass: run it again")
+        kept = self.kept
+        if self.state and self is layer.latest_forward_pass:  # for an earlier pass, see `restored`
+            kept = [*kept, *self.state.values()]
+        is_stale = False
+        for buffer, version, writes in kept:
+            if buffer.version != version:
+                raise RuntimeError(
+                    f"a tensor that {name} kept for its backward pass has been changed in place since the "
+                    "forward pass: write `y = y + z` instead of `y += z`, or pass a copy()"
+                )
+            if buffer.replays and buffer.writes != writes:
+                is_stale = True
+        for buffer, version, writes in self.weights:
+            if buffer.version != version or (buffer.replays and buffer.writes != writes):
+                is_stale = True
+        if is_stale:
+            warnings.warn(
+                f"{name}'s weights, or a tensor that it kept, have changed since its forward pass, so this "
+                "gradient mixes old values with new ones. Call compute_gradient() before optimizer.step(), "
+                "or run the forward pass again",
+                stacklevel=3,
+            )
+
+    def is_current(self, layer: Any) -> bool:
+        """Whether the layer's attributes and mode are still this call's."""
+        has_same_mode = self.attributes.get(MODE_KEY) is layer.__dict__.get(MODE_KEY)
+        return has_same_mode and self is layer.latest_forward_pass
+
+    @contextmanager
+    def restored(self, layer: Any) -> Iterator[None]:
+        """Within the block, the layer is as this call left it."""
+        old = {MODE_KEY: self.attributes.get(MODE_KEY, MISSING)}
+        refilled = []
+        latest = layer.latest_forward_pass
+        if self is not latest:
+            old |= {name: self.attributes.get(name, MISSING) for name in latest.kept_names}
+            for name, (buffer, _, writes) in self.state.items():
+                if buffer.writes != writes:
+                    old[name] = _Overwritten(f"{type(layer).__name__}.{name}")
+            refilled = [(held, items) for held, items in self.contents if not _has_items(held, items)]
+
+        newer = {name: layer.__dict__.get(name, MISSING) for name in old}
+        newer_contents = [(held, _copy_of(held)) for held, _ in refilled]
+        _install(layer, old, refilled)
+        try:
+            yield
+        finally:
+            _install(layer, newer, newer_contents)
+
+
+class _Overwritten(Tensor):
+    """Stands for state that a later call has changed. A backward pass that does not read it is right."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def view(self) -> Any:  # type: ignore[override]
+        raise RuntimeError(
+            f"{self.name} has been changed in place since the call that this gradient is for. "
+            "In forward(), keep a copy() of it in another attribute for compute_gradient() to read"
+        )
+
+
+def _is_helper(value: Any) -> bool:
+    """Whether it is an object of the user's in whose attributes a layer might keep something."""
+    kind = type(value)
+    has_attributes = type(getattr(value, "__dict__", None)) is dict
+    return has_attributes and (kind is SimpleNamespace or python_state.is_users(kind.__module__))
+
+
+def _copy_of(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
+def _has_items(container: Any, items: Any) -> bool:
+    def identities(held: Any) -> Any:
+        if isinstance(held, dict):
+            return {key: id(item) for key, item in held.items()}
+        return list(map(id, held))
+
+    return bool(identities(container) == identities(items))
+
+
+def _install(layer: Any, attributes: dict[str, Any], contents: list[tuple[Any, Any]]) -> None:
+    for name, value in attributes.items():
+        if value is MISSING:
+            layer.__dict__.pop(name, None)
+        else:
+            layer.__dict__[name] = value
+    for container, items in contents:
+        refill(container, items)
+    flags.note_change()
+
+
+def latest_pass(owner: Any) -> ForwardPass:
+    """The latest call of a layer or a loss."""
+    forward: ForwardPass | None = owner.latest_forward_pass
+    if forward is None:
+        raise RuntimeError(
+            f"{type(owner).__name__}.compute_gradient() has no forward pass to go back through: "
+            "call it on an input first (predict() keeps nothing)"
+        )
+    return forward
+
+
+def tensors_in(value: Any) -> Sequence[Tensor]:
+    """The tensors in nested tuples, lists and dicts."""
+    if isinstance(value, Tensor):
+        return (value,)
+    found: list[Tensor] = []
+    if isinstance(value, _CONTAINERS):
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, Tensor):
+                found.append(item)
+            elif isinstance(item, _CONTAINERS):
+                found += tensors_in(item)
+    return found
+
+
+def note_source(output: Any, layer: Any, number: int) -> None:
+    """Mark the output as coming from the layer's pass of this number."""
+    for tensor in tensors_in(output):
+        if not isinstance(tensor, Parameter):
+            buffer = tensor.view.buffer
+            buffer.sources = {**buffer.sources, id(layer): number}
