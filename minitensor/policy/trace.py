@@ -108,7 +108,9 @@ def _compact(view: View) -> Operand:
 
 def _check_is_traceable(op: Op) -> None:
     if op.kind == recording.HOST:
-        raise ValueError("a forward pass that calls Python on the host cannot be saved or exported")
+        raise ValueError(
+            "a forward pass that calls Python on the host, as argsort does, cannot be saved or exported"
+        )
     if op.kind not in KINDS or op.function == "max_gradient":
         raise ValueError(f"a forward pass cannot be saved or exported with the op {op.kind} {op.function}")
 
