@@ -117,7 +117,7 @@ class _BatchNorm(Layer):
             raise TypeError(f"{self} takes {dtype} inputs, got {x.dtype}: use x.astype('{dtype}')")
         if (self.training or not self.track_running_stats) and x.size <= self.num_features:
             raise ValueError(
-                f"{self} needs more than one value of each feature to measure a variance, got shape {x.shape}: "
+                f"{self} needs two or more values of each feature for a variance, got shape {x.shape}: "
                 "use a larger batch, or predict() or eval() for the running statistics"
             )
 
@@ -146,7 +146,7 @@ def _features_second(x: Tensor) -> Tensor:
 
 
 def _sums(x: Tensor) -> Tensor:
-    """(N, ..., features) to (features,). Each sample is summed alone first, so that threads can share them."""
+    """(N, ..., features) to (features,). Summing each sample first lets threads share the batch."""
     if x.ndim > 2:
         x = x.sum(axis=range(1, x.ndim - 1))
     return x.sum(axis=0)

@@ -176,3 +176,18 @@ def test_plain_sgd_never_stores_a_weights_gradient():
     step(mt.randn(1, 4))
     written = {op.outputs[0] for op in program_of(step).ops if op.kind == "matmul"}
     assert all(layer.weight.view in written and layer.weight.grad.view not in written for layer in net)
+
+
+@pytest.mark.parametrize(("size", "is_fused"), [(8, True), (7, False)])  # no window covers the 7th row
+def test_a_relu_between_a_convolution_and_pooling_needs_no_op_of_its_own(backend, size, is_fused):
+    net = mt.Sequential(mt.Conv2d(2, 3, 3, padding=1), mt.ReLU(), mt.MaxPool2d(2))
+
+    def gradient(x):
+        return net.compute_gradient(mt.cos(net(x)))
+
+    x = mt.randn(2, 2, size, size)
+    captured = mt.capture(gradient)
+    np.testing.assert_allclose(captured(x).numpy(), gradient(x).numpy(), atol=1e-6)
+    functions = {op.function for op in program_of(captured).ops}
+    assert "maximum" not in functions
+    assert ("gate" not in functions) == is_fused
