@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -30,21 +31,23 @@ class _Step(NamedTuple):
 class BackwardPass:
     """One `compute_gradient` in progress."""
 
-    def __init__(self, forward: ForwardPass) -> None:
-        self.forward = forward
-        # For each layer with several calls, by id: those not yet gone back through, by their numbers.
-        self.remaining: dict[int, dict[int, ForwardPass]] = {}
-        self._steps: list[_Step] = []
-        self._recomputed: dict[int, list[ForwardPass]] = {}
+    forward: ForwardPass
+    # Few passes need these, so each is replaced when it changes, and never made in advance.
+    remaining: Mapping[int, dict[int, ForwardPass]] = {}  # by layer id, then by number: calls not yet taken
+    _recomputed: Mapping[int, list[ForwardPass]] = {}
+    _steps: list[_Step]
 
     def take(self, layer: Any, named: ForwardPass | None) -> ForwardPass:
         """The call of `layer` that its `compute_gradient` now goes back through."""
-        calls = self._recomputed.get(id(layer)) or calls_within(self.forward, layer)
+        key = id(layer)
+        calls = self._recomputed[key] if key in self._recomputed else calls_within(self.forward, layer)
         if len(calls) <= 1:
             return named or (calls[0] if calls else latest_pass(layer))
-        if id(layer) not in self.remaining:
-            self.remaining[id(layer)] = {call.number: call for call in calls}
-        remaining = self.remaining[id(layer)]
+        if not self.remaining:
+            self._steps = []
+        if key not in self.remaining:
+            self.remaining = {**self.remaining, key: {call.number: call for call in calls}}
+        remaining = self.remaining[key]
         if named:
             remaining.pop(named.number, None)
             return named
@@ -57,13 +60,12 @@ class BackwardPass:
 
     def note_step(self, layer: Any, call: ForwardPass, dx: Any) -> None:
         """An unnamed `compute_gradient` has returned `dx`."""
-        if id(layer) in self.remaining:
+        if id(layer) in self.remaining and id(layer) not in self._recomputed:
             self._steps.append(_Step(layer, call, dx))
 
-    def note_recomputed(self, layer: Any, call: ForwardPass) -> None:
+    def note_call(self, layer: Any, call: ForwardPass) -> None:
         """The backward pass has called a layer itself. From now on, that is the call that counts."""
-        self._recomputed[id(layer)] = [call]
-        self.remaining.pop(id(layer), None)
+        self._recomputed = {**self._recomputed, id(layer): [call]}
 
     def check_order(self, owner: Any, result: Any) -> None:
         """At the end, raise if calls and gradients were mismatched, and warn if they may have been."""
@@ -74,7 +76,7 @@ class BackwardPass:
         certain = chained | _in_step_with(chained, self._steps)
         for key, steps in by_layer.items():
             where = f"{type(owner).__name__} calls one {type(steps[0].layer).__name__} several times"
-            if self.remaining.get(key):
+            if self.remaining[key] and key not in self._recomputed:
                 raise RuntimeError(
                     f"{where}, but goes back through only some of the calls, so which ones is unknown. "
                     f"Use predict() for a call that needs no gradient. {_ADVICE}"
@@ -106,8 +108,9 @@ class BackwardPass:
 def calls_within(forward: ForwardPass, layer: Any) -> list[ForwardPass]:
     """The calls of `layer` that a pass made, in order. If it made none itself, those of its inner passes."""
     if own := forward.inner.get(id(layer)):
-        return own[1]
-    inner_passes = (call for _, calls in forward.inner.values() for call in calls)
+        calls: list[ForwardPass] = own[1]
+        return calls
+    inner_passes = (call for _, inner in forward.inner.values() for call in inner)
     found = [call for inner in inner_passes for call in calls_within(inner, layer)]
     return sorted(found, key=lambda call: call.number)
 

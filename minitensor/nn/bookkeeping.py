@@ -56,7 +56,9 @@ def managed_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
         caller, callers_pass = running.get()
         if caller is layer and type(callers_pass) is not BackwardPass:  # super().forward()
             return forward(layer, *args, **kwargs)
-        if len(args) != 1 or type(args[0]) is not Tensor:
+        # The usual call has one tensor in and one out. It takes short cuts, since eager code pays for each step.
+        has_one_input = len(args) == 1 and type(args[0]) is Tensor and not kwargs
+        if not has_one_input:
             args = tuple(map(_as_input, args))
         recorded = recording.active()
         if recorded:
@@ -66,8 +68,10 @@ def managed_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
 
         this_pass = ForwardPass()
         this_pass.layer_id = id(layer)
-        inputs = tensors_in((args, kwargs) if kwargs else args)
-        this_pass.inputs = [(id(x), x.view.buffer.sources) for x in inputs]
+        if has_one_input:
+            this_pass.inputs = ((id(args[0]), args[0].view.buffer.sources),)
+        else:
+            this_pass.inputs = [(id(x), x.view.buffer.sources) for x in tensors_in((args, kwargs))]
         before = layer.__dict__.copy()
         first_op = len(recorded.ops) if recorded else 0
         token = running.set((layer, this_pass))
@@ -76,24 +80,25 @@ def managed_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             running.reset(token)
         if recorded:
-            _refuse_rebound_state(layer, before, inputs, recorded.ops[first_op:])
+            _refuse_rebound_state(layer, before, (args, kwargs), recorded.ops[first_op:])
         this_pass.keep(layer, before)
-        this_pass.output = describe(output)
-        note_source(output, layer, this_pass.number)
+        if type(output) is Tensor:
+            buffer, shape, _, _ = output.view
+            this_pass.output = tuple.__new__(Like, (shape, buffer.dtype, buffer.backend))
+            buffer.sources = {**buffer.sources, id(layer): this_pass.number}
+        else:
+            this_pass.output = describe(output)
+            note_source(output, layer, this_pass.number)
 
         layer.__dict__["latest_forward_pass"] = this_pass
-        if type(callers_pass) is ForwardPass:
-            callers_pass.inner.setdefault(id(layer), (layer, []))[1].append(this_pass)
-        elif callers_pass is not None:
-            callers_pass.note_recomputed(layer, this_pass)
+        if callers_pass is not None:
+            callers_pass.note_call(layer, this_pass)
         return output
 
     return managed
 
 
-def _refuse_rebound_state(
-    layer: Any, before: dict[str, Any], inputs: Sequence[Tensor], ops: Sequence[Op]
-) -> None:
+def _refuse_rebound_state(layer: Any, before: dict[str, Any], inputs: Any, ops: Sequence[Op]) -> None:
     """A replay would read the old tensor for ever, as with `self.mean = 0.9 * self.mean + ...`."""
     read = {view.buffer for op in ops for view in op.views() if view.buffer.owner is None}
     read -= {tensor.view.buffer for tensor in tensors_in([inputs, vars(layer)])}
@@ -109,20 +114,21 @@ def _refuse_rebound_state(
 def managed_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
     """`compute_gradient`, checked against its forward pass, and with `parameters=False` working."""
     signature = Signature.of(backward)
+    takes_flag = signature.takes_flag
 
     def run(layer: Any, gradients: Any, parameters: bool, options: dict[str, Any]) -> Any:
-        if signature.takes_flag:
+        if takes_flag:
             options["parameters"] = parameters
-        if parameters:
-            return backward(layer, *gradients, **options)
-        with discarding_gradients(True):
+        with discarding_gradients(not parameters):
             return backward(layer, *gradients, **options)
 
     @functools.wraps(backward)
     def managed(
         layer: Any, /, *gradients: Any, parameters: bool = True, forward_pass: Any = None, **options: Any
     ) -> Any:
-        if options or len(gradients) != 1 or type(gradients[0]) is not Tensor:
+        # The usual call has one tensor, for the latest pass. As in `forward`, it takes short cuts.
+        has_one_gradient = len(gradients) == 1 and type(gradients[0]) is Tensor and not options
+        if not has_one_gradient:
             if signature.ends_in_flag(gradients):
                 parameters = gradients[-1]
                 gradients = gradients[:-1]
@@ -137,28 +143,32 @@ def managed_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
         forward = outer.take(layer, forward_pass) if is_inner else forward_pass or latest_pass(layer)
         forward.check(layer)
         output = forward.output
-        if type(output) is Like and output.dtype.kind != "f" and gradients and gradients[0] is None:
-            return None  # whole numbers have no gradient
-        gradients = signature.fitted(layer, gradients, output)
+        if not (has_one_gradient and type(output) is Like and output.fits(gradients[0])):
+            if type(output) is Like and output.dtype.kind != "f" and gradients and gradients[0] is None:
+                return None  # whole numbers have no gradient
+            gradients = signature.fitted(layer, gradients, output)
         if not is_inner:
-            _warn_if_of_another_output(layer, gradients, forward, is_named=forward_pass is not None)
+            _warn_if_of_another_output(layer, gradients, forward, forward_pass is not None)
 
-        this_pass = BackwardPass(forward)
+        this_pass = BackwardPass()
+        this_pass.forward = forward
         token = running.set((layer, this_pass))
         try:
-            if forward.is_current(layer):
-                dx = run(layer, gradients, parameters, options)
-            else:
+            if not forward.is_current(layer):
                 with forward.restored(layer):
                     dx = run(layer, gradients, parameters, options)
+            elif parameters is True and not options and takes_flag:
+                dx = backward(layer, *gradients, parameters=True)
+            else:
+                dx = run(layer, gradients, parameters, options)
         finally:
             running.reset(token)
         if this_pass.remaining:
             this_pass.check_order(layer, dx)
         if is_inner and outer.remaining and forward_pass is None:
             outer.note_step(layer, forward, dx)
-        for tensor in tensors_in(dx):  # it is no longer a loss's own gradient
-            tensor.view.buffer.sources = {}
+        for tensor in (dx,) if type(dx) is Tensor else tensors_in(dx):
+            tensor.view.buffer.sources = {}  # it is no longer a loss's own gradient
         return dx
 
     return managed

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType, SimpleNamespace
@@ -28,6 +28,9 @@ LOSS = 0  # in place of a layer's id: the values come from a loss's gradient
 running: ContextVar[tuple[Any, Any]] = ContextVar("layer", default=(None, None))
 NO_PASS = object()
 
+# A buffer as a pass found it: with its version, and its count of writes.
+Marked = tuple[Buffer, int, int]
+
 _pass_numbers = itertools.count(1)
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _SIMPLE = frozenset((int, float, bool, str, type(None)))
@@ -37,26 +40,35 @@ _CONTAINERS = (tuple, list, dict)
 class ForwardPass:
     """One call of a layer or a loss."""
 
-    # Most passes keep several of these defaults, so making one does not set them.
+    # One is made for every call, and most keep several of these defaults, so making one does not set them.
     layer_id = 0
     inputs: Sequence[tuple[int, Mapping[int, int]]] = ()  # each input tensor's id and sources
+    inner: Any = _NOTHING  # by id, each layer that it called, and a list of those calls
     output: Any = None  # its shape and dtype, nested as the output is
     attributes: Mapping[str, Any] = _NOTHING  # all of the layer's, as the call left them
-    kept_names: Sequence[str] = ()  # of those that `forward` assigns
+    kept_names: Collection[str] = ()  # of those that `forward` assigns
     contents: Sequence[tuple[Any, Any]] = ()  # each container among the attributes, and a copy of it
-    # Each of these has a buffer, its version, and its count of writes.
-    kept: Sequence[tuple[Buffer, int, int]] = ()
-    weights: Sequence[tuple[Buffer, int, int]] = ()
-    state: Mapping[str, tuple[Buffer, int, int]] = _NOTHING
+    kept: Sequence[Marked] = ()
+    weights: Sequence[Marked] = ()
+    state: Mapping[str, Marked] = _NOTHING
 
     def __init__(self, sources: Mapping[int, int] = _NOTHING) -> None:
         self.number = next(_pass_numbers)
-        self.recorded_in = recording.identity()
         self.sources = sources  # of a loss's prediction
-        self.inner: dict[int, tuple[Any, list[ForwardPass]]] = {}  # each layer that it called, by id
+        recorded = recording.active()
+        self.recorded_in = recorded and recorded.identity
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> None:
         """A layer's copy has had no forward pass."""
+
+    def note_call(self, layer: Any, call: ForwardPass) -> None:
+        """An inner layer has run."""
+        if not self.inner:
+            self.inner = {}
+        if id(layer) in self.inner:
+            self.inner[id(layer)][1].append(call)
+        else:
+            self.inner[id(layer)] = (layer, [call])
 
     def keep(self, layer: Any, before: dict[str, Any]) -> None:
         """Note what the backward pass may read, as it is now. `before` is the attributes before the call."""
@@ -64,26 +76,29 @@ class ForwardPass:
         previous = attributes.pop("latest_forward_pass", None)
         if flags.predicting.get():
             attributes[MODE_KEY] = False
-        kept_earlier = previous.kept_names if previous else ()
-        self.kept_names = kept_names = []
+        kept_names = previous.kept_names if previous else ()
         self.kept = kept = []
         self.weights = weights = []
         for name, value in attributes.items():
-            is_kept = name in kept_earlier or before.get(name, MISSING) is not value
-            if is_kept:
-                kept_names.append(name)
             kind = type(value)
+            if kind is Parameter:
+                buffer = value.view.buffer
+                weights.append((buffer, buffer.version, buffer.writes if buffer.replays else buffer.version))
+                continue
+            if name not in kept_names and (name not in before or before[name] is not value):
+                kept_names = {*kept_names, name}
             if kind in _SIMPLE:
                 continue
-            for tensor in (value,) if kind is Tensor or kind is Parameter else self._search(value):
+            for tensor in (value,) if kind is Tensor else self._search(value):
                 buffer = tensor.view.buffer
-                marks = (buffer, buffer.version, buffer.writes if buffer.replays else buffer.version)
-                if isinstance(tensor, Parameter):
-                    weights.append(marks)
-                elif is_kept:
-                    kept.append(marks)
+                marked = (buffer, buffer.version, buffer.writes if buffer.replays else buffer.version)
+                if kind is not Tensor and isinstance(tensor, Parameter):
+                    weights.append(marked)
+                elif name in kept_names:
+                    kept.append(marked)
                 elif name in layer.state_tensor_names:
-                    self.state = {**self.state, name: marks}
+                    self.state = {**self.state, name: marked}
+        self.kept_names = kept_names
 
     def _search(self, value: Any) -> list[Tensor]:
         """The tensors in an attribute. Containers are copied, since a later call may refill them."""
@@ -109,12 +124,13 @@ class ForwardPass:
     def check(self, layer: Any) -> None:
         """Raise or warn if something that the backward pass needs has changed since."""
         name = type(layer).__name__
-        if self.recorded_in is not recording.identity():
+        recorded = recording.active()
+        if self.recorded_in is not (recorded and recorded.identity):
             raise RuntimeError(
                 f"{name}'s latest forward pass and this compute_gradient() are not in the same captured "
                 "function: what a forward pass keeps cannot escape from one, or enter it"
             )
-        if self.attributes.get(STRUCTURE.key) != layer.__dict__.get(STRUCTURE.key):
+        if self.inner and self.attributes.get(STRUCTURE.key) != layer.__dict__.get(STRUCTURE.key):
             raise RuntimeError(f"the layers in {name} have changed since its forward pass: run it again")
         kept = self.kept
         if self.state and self is layer.latest_forward_pass:  # for an earlier pass, see `restored`
@@ -151,7 +167,10 @@ class ForwardPass:
         refilled = []
         latest = layer.latest_forward_pass
         if self is not latest:
-            old |= {name: self.attributes.get(name, MISSING) for name in latest.kept_names}
+            for name, value in latest.attributes.items():
+                then = self.attributes.get(name, MISSING)
+                if name in latest.kept_names or then is not value:
+                    old[name] = then
             for name, (buffer, _, writes) in self.state.items():
                 if buffer.writes != writes:
                     old[name] = _Overwritten(f"{type(layer).__name__}.{name}")

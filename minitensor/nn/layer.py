@@ -57,8 +57,7 @@ class Layer:
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Run `forward`."""
-        output: Tensor = self.forward(x, *args, **kwargs)
-        return output
+        return self.forward(x, *args, **kwargs) if args or kwargs else self.forward(x)
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
         """The output in evaluation mode. It keeps nothing, changes no state and disturbs no backward pass."""
@@ -147,7 +146,8 @@ class Layer:
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = self.__dict__.get(name)
-        if type(old) is Tensor and self.latest_forward_pass is not None:  # as in nearly every forward pass
+        current, _ = running.get()
+        if current is self and not isinstance(old, Parameter):  # `forward` is keeping something
             object.__setattr__(self, name, value)
             return
         if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
@@ -155,10 +155,9 @@ class Layer:
                 f"{type(self).__name__}.{name} is a Parameter, and replacing it would stop its training: "
                 f"assign into it with `layer.{name}[...] = value`"
             )
-        current, _ = running.get()
         if isinstance(old, Layer) and value is not old and current is None and not recording.active():
             note_new_structure(self)
-        is_being_built = self.latest_forward_pass is None and current is not self
+        is_being_built = self.latest_forward_pass is None
         if type(value) is Tensor and is_being_built and name not in self.state_tensor_names:
             super().__setattr__("state_tensor_names", (*self.state_tensor_names, name))
         super().__setattr__(name, value)

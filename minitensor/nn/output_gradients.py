@@ -17,22 +17,22 @@ from minitensor.functions import zeros
 from minitensor.tensor import Tensor
 
 
-class Like:
+class Like(NamedTuple):
     """What a tensor was like. It holds none of its memory."""
 
-    __slots__ = ("backend", "dtype", "shape")
+    shape: Shape
+    dtype: DType
+    backend: Backend
 
-    def __init__(self, tensor: Tensor) -> None:
+    def fits(self, tensor: Tensor) -> bool:
         view = tensor.view
-        self.shape: Shape = view.shape
-        self.dtype: DType = tensor.dtype
-        self.backend: Backend = view.buffer.backend
+        return view.shape == self.shape and view.buffer.dtype == self.dtype
 
 
 def describe(output: Any) -> Any:
-    """A `Like` for each tensor, nested as the output is."""
+    """A `Like` for each tensor, in nested lists and dicts as in the output."""
     if isinstance(output, Tensor):
-        return Like(output)
+        return Like(output.shape, output.dtype, output.view.buffer.backend)
     if isinstance(output, dict):
         return {name: describe(item) for name, item in output.items()}
     return [describe(item) for item in output] if isinstance(output, tuple | list) else None
@@ -114,7 +114,7 @@ class Signature(NamedTuple):
     def _checked(self, layer: Any, gradient: Any, like: Any, name: str) -> Any:
         """The gradient of a part of a nested output. None stands for zeros."""
         if gradient is None:
-            return None if self.handles_none else trees.map_leaves(_zeros_like, like)
+            return None if self.handles_none else _zeros_like(like)
         if isinstance(like, Like):
             if like.dtype.kind == "f":
                 gradient = Tensor(gradient) if isinstance(gradient, np.ndarray) else gradient
@@ -136,7 +136,9 @@ def _method(layer: Any) -> str:
     return f"{type(layer).__name__}.compute_gradient()"
 
 
-def _zeros_like(like: Like | None) -> Tensor | None:
+def _zeros_like(like: Any) -> Any:
+    if isinstance(like, list | dict):
+        return trees.map_children(_zeros_like, like)
     if like is None or like.dtype.kind != "f":
         return None
     with selection.using(like.backend):

@@ -58,9 +58,12 @@ def forward_without_keeping(forward: Callable[..., Any], layer: Any, args: Any, 
         if shared and shared.changes() and not python_state.other_threads_may_write():
             shared.restore()
     # A view of an input keeps the sources that the input has.
-    inputs = [tensor.view.buffer for tensor in tensors_in(args)]
+    inputs = tensors_in(args)
     for tensor in tensors_in(output):
-        if tensor.view.buffer not in inputs:
+        for x in inputs:
+            if x.view.buffer is tensor.view.buffer:
+                break
+        else:
             note_source(tensor, layer, PREDICTED)
     return output
 
