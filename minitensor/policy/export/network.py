@@ -65,7 +65,7 @@ class _Prediction(Layer):
         self.function = function
         self.arguments = arguments
 
-    def forward(self, inputs: Sequence[Tensor]) -> Any:  # type: ignore[override]
+    def forward(self, inputs: Sequence[Tensor]) -> Any:
         remaining = iter(inputs)
         arguments = trees.map_leaves(lambda leaf: next(remaining) if _is_data(leaf) else leaf, self.arguments)
         result = self.function(*arguments)
