@@ -142,7 +142,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--out", type=Path, default=Path("runs/gpu"), help="for gpu.md, gpu.png and the logs")
     parser.add_argument("--minutes", type=float, default=8, help="the limit for the whole check")
     parser.add_argument("--skip-tests", action="store_true")
-    parser.add_argument("--hidden", type=int, default=256, help="layer width, and the update's batch")
+    parser.add_argument("--hidden", type=int, default=256, help="layer width; the other sizes follow it")
     parser.add_argument("--threads", type=int, nargs="+", default=THREAD_COUNTS, choices=THREAD_COUNTS)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each row")
     parser.add_argument("--steps", type=int, help="of each FetchReach run; default: the preset's")

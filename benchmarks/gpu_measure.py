@@ -34,11 +34,27 @@ def agent_and_batches(hidden: int) -> tuple[object, ...]:
     return agent, workloads.ready_batches(agent)
 
 
+def frames_and_targets(hidden: int) -> tuple[object, ...]:
+    """A batch of 32, where `hidden` is 256."""
+    batch = max(hidden // 8, 1)
+    frames = mt.randint(0, 256, (batch, 4, 84, 84)).astype("uint8")
+    return hidden, frames, mt.randn(batch, workloads.ACTION)
+
+
+def sequences_and_targets(hidden: int) -> tuple[object, ...]:
+    """32 steps of 32 sequences with 64 features, where `hidden` is 256."""
+    length = max(hidden // 8, 1)
+    shape = (length, length, 2 * length)
+    return mt.randn(shape), mt.randn(shape)
+
+
 # Each names a function of workloads.py and of torch_peers.py, and makes its arguments from the layer width.
 JOBS: dict[str, Callable[[int], tuple[object, ...]]] = {
     "add3_step": lambda hidden: (workloads.add3_network(hidden),),
     "ddpg_update": agent_and_batches,
     "one_action": lambda hidden: (workloads.policy_network(hidden),),
+    "conv_step": frames_and_targets,
+    "lstm_step": sequences_and_targets,
 }
 
 

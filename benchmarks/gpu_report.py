@@ -139,7 +139,7 @@ class Report:
             return
         jobs = sorted({timing.job for timing in timings})
         labels = sorted({timing.label for timing in timings})
-        figure = Figure(figsize=(15, 5), layout="constrained")
+        figure = Figure(figsize=(5 * len(jobs), 5), layout="constrained")
         (panels,) = figure.subplots(1, len(jobs), sharey=True, squeeze=False)
         for axes, job in zip(panels, jobs, strict=True):
             plot_job(axes, [timing for timing in timings if timing.job == job], labels)

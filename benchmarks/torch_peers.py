@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from timing import Work, repeated
 from torch_ddpg import TorchDDPG, same_network
-from workloads import ACTION, OBSERVATION, ONE_OBSERVATION
+from workloads import ACTION, OBSERVATION, ONE_OBSERVATION, nature_cnn
 
 import minitensor as mt
 
@@ -75,3 +75,30 @@ def one_action(ours: mt.Sequential, device: str = "cpu", graph: bool = False) ->
         return net(torch.from_numpy(ONE_OBSERVATION)).tanh_().numpy()
 
     return torch.inference_mode()(repeated(act_on_cpu if device == "cpu" else act_on_gpu))
+
+
+def _adam_step(net: torch.nn.Module, loss: Callable[[], torch.Tensor], graph: bool) -> Work:
+    optimizer = torch.optim.Adam(net.parameters(), fused=True, capturable=graph)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+    return repeated(graphed(step) if graph else step)
+
+
+def conv_step(
+    hidden: int, frames: mt.Tensor, targets: mt.Tensor, device: str = "cpu", graph: bool = False
+) -> Work:
+    torch.backends.cudnn.benchmark = True  # it tries its algorithms, and keeps the fastest
+    net = nature_cnn(hidden, torch.nn).to(device)
+    x, y = (torch.from_numpy(part.numpy()).to(device) for part in (frames, targets))
+    return _adam_step(net, lambda: torch.nn.functional.mse_loss(net(x / 255), y), graph)
+
+
+def lstm_step(sequences: mt.Tensor, targets: mt.Tensor, device: str = "cpu", graph: bool = False) -> Work:
+    width = sequences.shape[-1]
+    net = torch.nn.LSTM(width, width).to(device)
+    x, y = (torch.from_numpy(part.numpy()).to(device) for part in (sequences, targets))
+    return _adam_step(net, lambda: torch.nn.functional.mse_loss(net(x)[0], y), graph)

@@ -89,3 +89,37 @@ def one_action(net: mt.Sequential) -> Work:
     """From a NumPy observation to a NumPy action."""
     policy = mt.capture(net.predict)
     return repeated(lambda: policy(ONE_OBSERVATION).numpy())
+
+
+def nature_cnn(hidden: int, nn: Any = mt, **first_options: Any) -> Any:
+    """DQN's network (Mnih et al., 2015) where `hidden` is 256, and in proportion. `nn` may be `torch.nn`."""
+    narrow = max(hidden // 8, 1)
+    wide = 2 * narrow
+    return nn.Sequential(
+        *(nn.Conv2d(4, narrow, 8, stride=4, **first_options), nn.ReLU()),
+        *(nn.Conv2d(narrow, wide, 4, stride=2), nn.ReLU()),
+        *(nn.Conv2d(wide, wide, 3), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(wide * 7 * 7, 2 * hidden), nn.ReLU(), nn.Linear(2 * hidden, ACTION)),
+    )
+
+
+def _adam_step(net: mt.Layer, x: mt.Tensor, target: mt.Tensor) -> Work:
+    loss = mt.MSELoss()
+    optimizer = mt.optim.Adam(net.parameters())
+
+    @mt.capture
+    def step() -> None:
+        loss(net(x), target)
+        net.compute_gradient(loss.compute_gradient())
+        optimizer.step()
+
+    return step.repeat
+
+
+def conv_step(hidden: int, frames: mt.Tensor, targets: mt.Tensor) -> Work:
+    return _adam_step(nature_cnn(hidden, input_scale=1 / 255), frames, targets)
+
+
+def lstm_step(sequences: mt.Tensor, targets: mt.Tensor) -> Work:
+    width = sequences.shape[-1]
+    return _adam_step(mt.LSTM(width, width, returns="output"), sequences, targets)

@@ -80,7 +80,7 @@ def test_a_failing_test_and_no_hypothesis_still_give_the_table(bare_python, tmp_
         assert f"test_cupy_shares_a_tensor_through_dlpack[{backend}]" in report
         assert f"| test {backend} persistent | ok |" in report
         for executor in ("graph", "persistent", "eager"):
-            assert report.count(f"| {backend}, {executor} | 64 |") == 3
+            assert report.count(f"| {backend}, {executor} | 64 |") == 5
     assert "`hypothesis` is not installed" in report
     assert not (tmp_path / "managed").exists()
 
