@@ -8,10 +8,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from minitensor.functions import empty, sigmoid, stack, tanh, where
 from minitensor.nn.recurrent_stack import Recurrent, State, Sweep, Weights
-from minitensor.parameter import Parameter
 from minitensor.tensor import Tensor, apply
+
+_FLUSH_EVERY = 8  # steps
 
 
 class _GRUStep(NamedTuple):
@@ -75,11 +78,14 @@ class GRU(Recurrent):
             da_z[...] = db_z[...] = _sigmoid_gradient(z, dz)
 
             # The old h reached h′ directly, and through b.
-            dh = _reset(dh * z + db[t] @ weights.weight_hh, sweep.resets, t)
+            dh = _passed_back(dh * z + db[t] @ weights.weight_hh, sweep.resets, t)
 
         if parameters:
-            _add_gradients(weights.weight_ih, weights.bias_ih, sweep.x, da)
-            _add_gradients(weights.weight_hh, weights.bias_hh, _hidden_before(sweep), db)
+            weights.weight_ih.grad += _rows(da).T @ _rows(sweep.x)
+            weights.weight_hh.grad += _rows(db).T @ _rows(_hidden_before(sweep))
+        if parameters and weights.bias_ih is not None and weights.bias_hh is not None:
+            weights.bias_ih.grad += _rows(da).sum(axis=0)
+            weights.bias_hh.grad += _rows(db).sum(axis=0)
         return da @ weights.weight_ih, (dh,)
 
 
@@ -144,29 +150,30 @@ class LSTM(Recurrent):
             da_i[...] = _sigmoid_gradient(i, dc * g)
             da_f[...] = _sigmoid_gradient(f, dc * c_before)
             da_g[...] = _tanh_gradient(g, dc * i)
-            dc = _reset(dc * f, sweep.resets, t)
+            dc = _passed_back(dc * f, sweep.resets, t)
 
             # The old h reached this step only through a.
-            dh = _reset(da[t] @ weights.weight_hh, sweep.resets, t)
+            dh = _passed_back(da[t] @ weights.weight_hh, sweep.resets, t)
 
         if parameters:
-            _add_gradients(weights.weight_ih, weights.bias_ih, sweep.x, da)
-            _add_gradients(weights.weight_hh, weights.bias_hh, _hidden_before(sweep), da)
+            weights.weight_ih.grad += _rows(da).T @ _rows(sweep.x)
+            weights.weight_hh.grad += _rows(da).T @ _rows(_hidden_before(sweep))
+        if parameters and weights.bias_ih is not None and weights.bias_hh is not None:
+            d_bias = _rows(da).sum(axis=0)
+            weights.bias_ih.grad += d_bias
+            weights.bias_hh.grad += d_bias
         return da @ weights.weight_ih, (dh, dc)
 
 
+def _rows(x: Tensor) -> Tensor:
+    """(T, N, F) as (T · N, F), so that one product serves every step."""
+    return x.reshape(-1, x.shape[-1])
+
+
 def _project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x @ weight + bias, as one product whatever the leading axes."""
-    y = x.reshape(-1, len(weight)) @ weight
+    """x @ weight + bias, over the last axis."""
+    y = _rows(x) @ weight
     return (y if bias is None else y + bias).reshape(*x.shape[:-1], weight.shape[1])
-
-
-def _add_gradients(weight: Parameter, bias: Parameter | None, x: Tensor, dy: Tensor) -> None:
-    """For y = x Wᵀ + b at every step: dW = Σ dyᵀ x and db = Σ dy, over steps and sequences."""
-    dy = dy.reshape(-1, len(weight))
-    weight.grad += dy.T @ x.reshape(-1, weight.shape[1])
-    if bias is not None:
-        bias.grad += dy.sum(axis=0)
 
 
 def _transposed(weight: Tensor, steps: int) -> Tensor:
@@ -183,6 +190,18 @@ def _gates(values: Tensor, count: int) -> list[Tensor]:
 def _reset(state: Tensor, resets: Tensor | None, t: int | slice) -> Tensor:
     """Zero the rows whose sequence starts anew at step t. Multiplying by 0 would let a NaN through."""
     return state if resets is None else where(resets[t], 0, state)
+
+
+def _passed_back(gradient: Tensor, resets: Tensor | None, t: int) -> Tensor:
+    """What the step before t gets of a state's gradient.
+
+    A vanishing gradient would turn into denormals, which slow a CPU severalfold. So every few steps, values
+    that are getting near them (below 10⁻²⁴ in float32) become zero.
+    """
+    if t % _FLUSH_EVERY == _FLUSH_EVERY - 1:
+        limits = np.finfo(gradient.dtype)
+        gradient = where(abs(gradient) < float(limits.tiny / limits.eps**2), 0, gradient)
+    return _reset(gradient, resets, t)
 
 
 def _hidden_before(sweep: Sweep) -> Tensor:
