@@ -202,3 +202,11 @@ def test_dropout_acts_between_layers_and_only_in_training(kind):
         change.item(), 1e-4
     )
     assert_close(layer.eval()(x), expected)
+
+
+def test_a_vanishing_gradient_never_becomes_denormal(kind):
+    mt.seed(0)
+    layer = getattr(mt, kind)(2, 4, returns="last")
+    dx = np.abs(layer.compute_gradient(layer(mt.randn(300, 2))).numpy())
+    assert not dx[0].any()
+    assert np.finfo("float32").tiny < dx[dx > 0].min() < 1e-22
