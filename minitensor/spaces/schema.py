@@ -35,7 +35,8 @@ class Schema:
     Every step has `observation`, `next_observation` and `action`, all encoded, and the scalars of OUTCOME.
     `extras` names what the actor records beside its action, with the width of each. `info_keys` names
     numbers to keep from the environment's `info`. With `exact_goals`, goals that float32 would round are
-    also kept in float64: the desired and then the achieved goal, after the step.
+    also kept in float64: the desired and then the achieved goal, after the step. If the observation has
+    images, they are in `pixels` and `next_pixels`.
     """
 
     def __init__(
@@ -65,6 +66,9 @@ class Schema:
             self._add(name, Field(()))
         if exact_goals and observations.rounds_goals:
             self._add("exact_goals", Field((2 * observations.goal_width,), "float64"))
+        if images := observations.images:
+            self._add("pixels", Field((images.size,), images.dtype))
+            self._add("next_pixels", Field((images.size,), images.dtype))
 
     def _add(self, name: str, field: Field) -> None:
         if name in self.fields:
@@ -121,6 +125,10 @@ class Steps:
 
     def __setitem__(self, name: str, values: Any) -> None:
         self[name][...] = values
+
+    def get(self, name: str) -> Any:
+        """A field, or None if these steps lack it."""
+        return self[name] if name in self.schema.fields else None
 
     def together(self, names: Sequence[str]) -> Any:
         """One view (..., total width) of fields that are neighbours in a table."""

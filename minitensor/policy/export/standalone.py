@@ -9,7 +9,7 @@ from minitensor.policy import batching
 from minitensor.policy.export import weights
 from minitensor.policy.export.model import identifier
 from minitensor.policy.policy import Policy
-from minitensor.spaces.observations import Leaf
+from minitensor.spaces.leaves import Leaf
 from minitensor.tensor import Tensor
 
 
