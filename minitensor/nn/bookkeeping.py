@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from minitensor.backends import recording
@@ -30,7 +32,27 @@ from minitensor.nn.prediction import forward_without_keeping
 from minitensor.parameter import Parameter, discarding_gradients
 from minitensor.tensor import ArrayArgument, Tensor, as_tensor, wrap
 
-__all__ = ["LOSS", "ForwardPass", "managed_backward", "managed_forward", "pending"]
+__all__ = [
+    "LOSS",
+    "ForwardPass",
+    "managed_backward",
+    "managed_forward",
+    "pending",
+    "reporting_input_gradients",
+]
+
+Listener = Callable[[Any, Any, Any], None]  # of a layer, its input, and that input's gradient
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
+
+@contextmanager
+def reporting_input_gradients(listener: Listener) -> Iterator[None]:
+    """In the block, each outermost backward pass that trains its layer is reported to `listener`."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def pending(loss: Any) -> ForwardPass:
@@ -56,7 +78,7 @@ def managed_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
         caller, callers_pass = running.get()
         if caller is layer and type(callers_pass) is not BackwardPass:  # super().forward()
             return forward(layer, *args, **kwargs)
-        # The usual call has one tensor in and one out. It takes short cuts, since eager code pays for each step.
+        # The usual call has one tensor in and one out. It takes short cuts, for eager code's sake.
         has_one_input = len(args) == 1 and type(args[0]) is Tensor and not kwargs
         if not has_one_input:
             args = tuple(map(_as_input, args))
@@ -72,6 +94,8 @@ def managed_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
             this_pass.inputs = ((id(args[0]), args[0].view.buffer.sources),)
         else:
             this_pass.inputs = [(id(x), x.view.buffer.sources) for x in tensors_in((args, kwargs))]
+        if _listener.get() and args:
+            this_pass.input = args[0]
         before = layer.__dict__.copy()
         first_op = len(recorded.ops) if recorded else 0
         token = running.set((layer, this_pass))
@@ -169,6 +193,8 @@ def managed_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
             outer.note_step(layer, forward, dx)
         for tensor in (dx,) if type(dx) is Tensor else tensors_in(dx):
             tensor.view.buffer.sources = {}  # it is no longer a loss's own gradient
+        if not is_inner and parameters and (listener := _listener.get()):
+            listener(layer, forward.input, dx)
         return dx
 
     return managed

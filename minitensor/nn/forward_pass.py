@@ -43,6 +43,7 @@ class ForwardPass:
     # One is made for every call, and most keep several of these defaults, so making one does not set them.
     layer_id = 0
     inputs: Sequence[tuple[int, Mapping[int, int]]] = ()  # each input tensor's id and sources
+    input: Any = None  # the first, kept only for a listener
     inner: Any = _NOTHING  # by id, each layer that it called, and a list of those calls
     output: Any = None  # its shape and dtype, nested as the output is
     attributes: Mapping[str, Any] = _NOTHING  # all of the layer's, as the call left them

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import minitensor as mt
+from minitensor.nn.bookkeeping import reporting_input_gradients
 from minitensor.nn.tangents import tangent
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -275,3 +276,11 @@ def test_an_optional_gradient_is_not_the_parameters_flag():
     assert not gru.weight_hh_l0.grad.any()
     gru.compute_gradient(y, None)
     assert gru.weight_hh_l0.grad.any()
+
+
+def test_a_listener_hears_of_outermost_passes_that_train():
+    net, x, heard = mt.MLP([2, 3, 2]), mt.ones(2), []
+    with reporting_input_gradients(lambda *report: heard.append(list(map(id, report)))):
+        net.compute_gradient(net(x), parameters=False)
+        dx = net.compute_gradient(x)
+    assert heard == [[id(net), id(x), id(dx)]]
