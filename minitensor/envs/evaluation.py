@@ -8,7 +8,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from minitensor.envs import make
+from minitensor.envs.atari import AtariGame, SeparateGames
+from minitensor.envs.copies import Copies
 from minitensor.envs.episodes import (
     FIRST_TRAINING_SEED,
     LONGEST_UNLIMITED_EPISODE,
@@ -16,6 +20,7 @@ from minitensor.envs.episodes import (
     EpisodesLostError,
 )
 from minitensor.envs.outcome import Episode, success_in
+from minitensor.envs.stalls import WatchedCopies, can_stall
 from minitensor.envs.vector import as_copies
 from minitensor.spaces.observations import Observations
 
@@ -48,6 +53,11 @@ def evaluate(
     return _evaluate(env, policy, episodes, first_seed)
 
 
+def _copies_for(env: make.AnyEnv, seeds: range) -> Copies:
+    copies = SeparateGames(env, seeds) if isinstance(env, AtariGame) and seeds else as_copies(env)
+    return WatchedCopies(copies, env) if can_stall(env) else copies
+
+
 def _evaluate(
     env: make.AnyEnv, policy: Callable[[Any], Any], episodes: int, first_seed: int
 ) -> list[Episode]:
@@ -55,13 +65,15 @@ def _evaluate(
         raise ValueError(f"evaluation seeds must stay below {FIRST_TRAINING_SEED}, where training's begin")
     # Only a backstop, since a vector environment's spec may not have the limit that its copies use.
     limit = max(make.time_limit(env), LONGEST_UNLIMITED_EPISODE)
-    copies = as_copies(env)
+    copies = _copies_for(env, range(first_seed, first_seed + episodes))
     layout = Observations.of(make.spaces(env)[0])
     count = len(copies.observations)
 
     def choose_actions() -> Sequence[Any]:
         if count == 1:
             return [policy(copies.observations[0])]
+        if isinstance(env, AtariGame):  # frames need no trip through float32
+            return list(policy(np.stack(copies.observations)))
         batch = layout.decode(layout.encode_each(copies.observations))
         return list(policy(batch))
 

@@ -6,9 +6,12 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
+from minitensor.backends import selection
 from minitensor.envs import make
+from minitensor.envs.atari import AtariGame
 from minitensor.envs.copies import Copies, SeparateCopies
 from minitensor.envs.episodes import construction_seed
+from minitensor.envs.preprocessed import PreprocessedCopies, PreprocessedEnv
 from minitensor.processes.workers import CAN_FORK
 
 
@@ -23,6 +26,11 @@ class EnvFactory(NamedTuple):
     def can_copy(self) -> bool:
         return make.fixed_copies(self.source, self.env) is None
 
+    @property
+    def steps_in_threads(self) -> bool:
+        """Whether its copies use every core without worker processes."""
+        return isinstance(self.source, str) and isinstance(self.env, AtariGame)
+
     def check_can_fork(self, workers: int) -> None:
         if workers and not self.can_copy:
             raise ValueError(
@@ -35,6 +43,15 @@ class EnvFactory(NamedTuple):
     @contextlib.contextmanager
     def copies(self, count: int, seeds: Sequence[int] | None = None) -> Iterator[Copies]:
         """`seeds` are those of `construction_seeds`, one for each copy."""
+        if isinstance(self.env, PreprocessedEnv):
+            with self._replace(env=self.env.env).copies(count, seeds) as raw:
+                yield PreprocessedCopies(raw, self.env.preprocess)
+            return
+        if isinstance(self.source, str) and isinstance(self.env, AtariGame):
+            threads = selection.named("cpu").options()["threads"]
+            with contextlib.closing(self.env.copies(count, threads)) as games:
+                yield games
+            return
         if make.is_address(self.source):
             from minitensor.envs.remote.client import RemoteCopies
 

@@ -14,6 +14,7 @@ from typing import Any, TypeGuard
 
 import gymnasium
 from gymnasium.envs.registration import get_env_id, parse_env_id
+from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from minitensor.checks import unknown
@@ -37,6 +38,12 @@ def is_address(source: object) -> TypeGuard[str]:
 
 def is_vector(env: object) -> TypeGuard[VectorEnv]:
     return isinstance(env, gymnasium.vector.VectorEnv)
+
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    # Gymnasium's own two share their metadata with every other environment of the class, so it may lie.
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
 
 
 def spaces(env: AnyEnv) -> tuple[Any, Any]:
@@ -144,6 +151,13 @@ def _is_registered(name: str) -> bool:
     )
 
 
+def is_atari_id(env_id: str) -> bool:
+    """Whether it is one of ale-py's ids, or looks like one. ale-py need not be installed."""
+    if spec := gymnasium.registry.get(env_id):
+        return str(spec.entry_point).startswith("ale_py.")
+    return bool(re.fullmatch(r"ALE/.*|\w+(NoFrameskip|Deterministic)-v[04]", env_id))
+
+
 def _remote(address: str, **arguments: Any) -> AnyEnv:
     from minitensor.envs.remote.client import RemoteEnv
 
@@ -177,12 +191,25 @@ def _factory(name: str) -> Callable[..., AnyEnv]:
         functions = [
             n for n, value in vars(module).items() if getattr(value, "__module__", "") == module_name
         ]
+    elif is_atari_id(env_id):
+        from minitensor.envs.atari import make_game
+
+        return functools.partial(make_game, env_id)
     if not _is_registered(env_id):
         with contextlib.redirect_stderr(io.StringIO()):  # it prints a notice about unrelated tasks
             importlib.import_module("gymnasium_robotics")
     if not _is_registered(env_id):
-        raise unknown("environment", env_id, [*functions, *_newest_ids()])
+        raise _unknown_environment(env_id, functions)
     return functools.partial(gymnasium.make, env_id)
+
+
+def _unknown_environment(env_id: str, functions: list[str]) -> ValueError:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("ale_py")
+    game = f"ALE/{re.sub(r'-v[0-9]+$', '', env_id)}-v5"
+    if game in gymnasium.registry:
+        return ValueError(f"unknown environment {env_id!r}. Did you mean {game!r}?")
+    return unknown("environment", env_id, [*functions, *_newest_ids()])
 
 
 def _newest_ids() -> list[str]:

@@ -14,6 +14,7 @@ import numpy as np
 from minitensor.backends.dtypes import Array
 from minitensor.envs.episodes import play
 from minitensor.envs.make import Env
+from minitensor.envs.stalls import unstalled
 
 _TRIAL = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8).render()"
 
@@ -57,7 +58,7 @@ def frames(env: Env, policy: Callable[[Any], Any], seeds: Iterable[int], most_st
     if sys.platform == "linux" and hasattr(env.unwrapped, "mujoco_renderer"):
         _choose_opengl()
     for seed in seeds:
-        for _ in itertools.islice(play(env, policy, seed), max(most_steps, 1)):
+        for _ in itertools.islice(play(env, unstalled(policy, env), seed), max(most_steps, 1)):
             try:
                 yield _picture(env)
             except NotImplementedError:

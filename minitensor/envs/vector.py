@@ -15,7 +15,8 @@ from gymnasium.vector.utils import iterate
 from minitensor.envs.copies import Copies, SeparateCopies
 from minitensor.envs.episodes import Transition, owned
 from minitensor.envs.global_random import PrivateGenerators, usage_of
-from minitensor.envs.make import VectorEnv, is_vector
+from minitensor.envs.make import VectorEnv, autoreset_mode, is_vector
+from minitensor.envs.preprocessed import PreprocessedCopies, PreprocessedVectorEnv
 from minitensor.processes.plain_data import kept
 
 
@@ -38,6 +39,8 @@ def _info_of(infos: Any, index: int) -> dict[str, Any]:
 
 
 def as_copies(env: Any) -> Copies:
+    if isinstance(env, PreprocessedVectorEnv):  # what lies beneath may be able to seed each episode
+        return PreprocessedCopies(as_copies(env.env), env.preprocess)
     if type(env) is SyncVectorEnv:
         return SeparateCopies(env.envs)
     return VectorCopies(env) if is_vector(env) else SeparateCopies([env])
@@ -47,9 +50,7 @@ class VectorCopies:
     def __init__(self, env: VectorEnv) -> None:
         self._env = env
         self.envs: Sequence[Any] = [env]
-        # Gymnasium's own two share their metadata with every other environment of the class, so it may lie.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._mode = autoreset_mode(env)
         if self._mode is AutoresetMode.NEXT_STEP and getattr(env.unwrapped, "shared_memory", None) is False:
             raise ValueError(
                 "an AsyncVectorEnv without shared memory may reset a copy twice, and not say so: make it "
