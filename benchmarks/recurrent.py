@@ -19,7 +19,7 @@ import jax_peers
 import numpy as np
 import torch
 from jax_peers import Options, Tree
-from timing import Work, machine, race
+from timing import machine, race
 
 import minitensor as mt
 from minitensor.backends.limits import available_cores
@@ -131,7 +131,7 @@ def contest(kind: str, inputs: int, rounds: int) -> None:
     x = mt.randn(STEPS, SEQUENCES, inputs)
     y = mt.randn(STEPS, SEQUENCES, 1)
 
-    contenders: dict[tuple[str, str], Work] = {("minitensor", ""): ours(start, x, y)}
+    contenders: dict[tuple[str, str], Train] = {("minitensor", ""): ours(start, x, y)}
     for threads, onednn in product(sorted({1, available_cores()}), (True, False)):
         setting = f"threads={threads}, oneDNN {'on' if onednn else 'off'}"
         contenders["PyTorch", setting] = with_torch(start, x, y, threads, onednn)
@@ -139,9 +139,9 @@ def contest(kind: str, inputs: int, rounds: int) -> None:
         contenders["JAX", f"unroll={unroll}, {name}"] = with_jax(start, x, y, unroll, options)
 
     # The loss after 20 updates depends on every gradient.
-    losses = {name: (train(1), train(20)) for name, train in contenders.items()}
-    for name, pair in losses.items():
-        np.testing.assert_allclose(pair, losses["minitensor", ""], rtol=1e-4, err_msg=str(name))
+    losses = {contender: (train(1), train(20)) for contender, train in contenders.items()}
+    for contender, pair in losses.items():
+        np.testing.assert_allclose(pair, losses["minitensor", ""], rtol=1e-4, err_msg=str(contender))
 
     seconds = race(contenders, rounds)
     own = seconds["minitensor", ""]

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minitensor.functions import empty, sigmoid, stack, tanh, where
+from minitensor.functions import sigmoid, stack, tanh, where
 from minitensor.nn.recurrent_stack import Recurrent, State, Sweep, Weights
+from minitensor.nn.windows import empty_beside
 from minitensor.tensor import Tensor, apply
 
 _FLUSH_EVERY = 8  # steps
@@ -58,8 +59,8 @@ class GRU(Recurrent):
         self, weights: Weights, sweep: Sweep, d_output: Tensor | None, d_state: State, parameters: bool
     ) -> tuple[Tensor, State]:
         (dh,) = d_state
-        da = empty((*sweep.x.shape[:2], 3 * self.hidden_size), dh.dtype)
-        db = empty(da.shape, dh.dtype)
+        da = empty_beside(dh, (*sweep.x.shape[:2], 3 * self.hidden_size))  # (T, N, 3H)
+        db = empty_beside(dh, da.shape)
         for t in reversed(range(len(sweep.x))):
             r, z, n, b_n, h_before = sweep.steps[t]
             da_r, da_z, da_n = _gates(da[t], 3)
@@ -72,7 +73,8 @@ class GRU(Recurrent):
             dz = dh * (h_before - n)
 
             # Back through the three gates.
-            da_n[...] = d_sum = _tanh_gradient(n, dn)
+            d_sum = _tanh_gradient(n, dn)  # of a_n + r b_n
+            da_n[...] = d_sum
             db_n[...] = d_sum * r
             da_r[...] = db_r[...] = _sigmoid_gradient(r, d_sum * b_n)
             da_z[...] = db_z[...] = _sigmoid_gradient(z, dz)
@@ -135,7 +137,7 @@ class LSTM(Recurrent):
         self, weights: Weights, sweep: Sweep, d_output: Tensor | None, d_state: State, parameters: bool
     ) -> tuple[Tensor, State]:
         dh, dc = d_state
-        da = empty((*sweep.x.shape[:2], 4 * self.hidden_size), dh.dtype)
+        da = empty_beside(dh, (*sweep.x.shape[:2], 4 * self.hidden_size))  # (T, N, 4H)
         for t in reversed(range(len(sweep.x))):
             i, f, g, o, c_before, tanh_c = sweep.steps[t]
             da_i, da_f, da_g, da_o = _gates(da[t], 4)

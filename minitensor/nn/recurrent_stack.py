@@ -46,6 +46,7 @@ class Recurrent(Layer):
 
     gate_count: ClassVar[int]
     state_names: ClassVar[tuple[str, ...]]
+    weight_ih_l0: Parameter  # the others are named likewise: see `_parameter_names`
 
     def __init__(
         self,
@@ -98,9 +99,7 @@ class Recurrent(Layer):
     def zero_state(self, batch_size: int | None = None) -> Any:
         """The state that a sequence starts from by default. With no `batch_size`, it is unbatched."""
         batch = () if batch_size is None else (whole_number("batch_size", batch_size, 0),)
-        like = self._weights(0).weight_hh
-        with selection.using(like.view.buffer.backend):
-            parts = tuple(zeros(self._state_shape(batch), like.dtype) for _ in self.state_names)
+        parts = tuple(self._zeros(self._state_shape(batch)) for _ in self.state_names)
         return parts if len(parts) > 1 else parts[0]
 
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -121,6 +120,7 @@ class Recurrent(Layer):
         x = self._time_first(x)
         initial = self._state_of_each_sweep("a state", state, x.shape[1])
 
+        # Each layer's output is the next one's input.
         self._sweeps: list[Sweep] = []
         final: list[State] = []
         for layer in range(self.num_layers):
@@ -145,21 +145,17 @@ class Recurrent(Layer):
             return last if self._is_batched else last[0]
         return output if self.returns == "output" else (output, self._joined(final))
 
-    def compute_gradient(  # type: ignore[override]
-        self, d_output: Any, d_state: Any = None, parameters: bool = True
-    ) -> Any:
+    def compute_gradient(self, d_output: Any, d_state: Any = None, parameters: bool = True) -> Any:
         """Backpropagate through time. Return dx, or (dx, d_initial_state) if `forward` was given a state.
 
         A gradient of None stands for zeros: that output was not used.
         """
-        if isinstance(d_output, tuple) and len(d_output) == 2 and d_state is None:
-            d_output, d_state = d_output
         if d_output is None and d_state is None:
             raise ValueError(f"{self}.compute_gradient() needs the gradient of the output or of the state")
         batch_size = self._sweeps[0].x.shape[1]
         d_states = self._state_of_each_sweep("a state's gradient", d_state, batch_size)
         dy = None
-        if d_output is not None and self.returns == "last":
+        if d_output is not None and self.returns == "last":  # that output is the last layer's final h
             d_last = d_output.reshape(batch_size, self._directions, self.hidden_size)
             for direction in range(self._directions):
                 dh, *rest = d_states[direction - self._directions]
@@ -167,6 +163,7 @@ class Recurrent(Layer):
         elif d_output is not None:
             dy = self._time_first(self._checked("an output's gradient", d_output, self._output_shape))
 
+        # Going down the layers, each sweep's d_state becomes the gradient of its initial state.
         for layer in reversed(range(self.num_layers)):
             dxs = []
             for direction in range(self._directions):
@@ -209,6 +206,10 @@ class Recurrent(Layer):
     def _state_shape(self, batch: Shape) -> Shape:
         return (self.num_layers * self._directions, *batch, self.hidden_size)
 
+    def _zeros(self, shape: Shape) -> Tensor:
+        with selection.using(self.weight_ih_l0.view.buffer.backend):
+            return zeros(shape, self.weight_ih_l0.dtype)
+
     def _state_of_each_sweep(self, what: str, state: Any, batch_size: int) -> list[State]:
         """Split a state, or its gradient, into (N, H) tensors. None, for all of it or a part, is zeros."""
         count = len(self.state_names)
@@ -220,7 +221,7 @@ class Recurrent(Layer):
         parts = []
         for part in state:
             if part is None:
-                part = zeros(shape, self._weights(0).weight_hh.dtype)
+                part = self._zeros(shape)
             else:  # a copy, so that the caller may overwrite a state before the backward pass
                 part = self._checked(what, part, shape).copy()
             parts.append(part if self._is_batched else part[:, None])
@@ -242,12 +243,12 @@ class Recurrent(Layer):
                 f"{self} takes sequences of shape ({axes}, {self.input_size}) or (T, {self.input_size}), "
                 f"got shape {x.shape}"
             )
-        check_input(self, x, self.input_size, self._weights(0).weight_ih)
+        check_input(self, x, self.input_size, self.weight_ih_l0)
         if x.shape[-2 if self.batch_first else 0] == 0:
             raise ValueError(f"{self} needs at least one step, got shape {x.shape}")
 
     def _checked(self, what: str, value: Any, shape: Shape) -> Tensor:
-        like = self._weights(0).weight_hh
+        like = self.weight_ih_l0
         if not hasattr(value, "__array__"):
             raise TypeError(f"{self} takes {what} that is a Tensor, got {type(value).__name__}")
         tensor = as_tensor(value, like)

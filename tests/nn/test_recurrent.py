@@ -5,6 +5,7 @@ import pytest
 
 import minitensor as mt
 from minitensor import trees
+from minitensor.backends import selection
 
 pytestmark = pytest.mark.parametrize("kind", ["GRU", "LSTM"])
 
@@ -210,3 +211,10 @@ def test_a_vanishing_gradient_never_becomes_denormal(kind):
     dx = np.abs(layer.compute_gradient(layer(mt.randn(300, 2))).numpy())
     assert not dx[0].any()
     assert np.finfo("float32").tiny < dx[dx > 0].min() < 1e-22
+
+
+def test_a_layer_stays_on_its_own_backend(kind):
+    with selection.using(selection.named("numpy")):
+        layer = make(kind, 3, 4, returns="last")
+        x = noise(2, 3)
+    assert layer.compute_gradient(layer(x)).backend == "numpy"
