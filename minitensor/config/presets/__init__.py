@@ -2,8 +2,8 @@
 
 In a preset's TOML file, ["PATTERNS"."AGENTS"] applies to the ids that match any of the patterns, and to the
 agents that have any of those names in their `preset_tables`: their own, or `off_policy` or `on_policy`. A
-name that ends in `_with_demos` applies when there are demonstrations. Later tables win. A preset that is
-made for one agent names it in `algo`.
+name that ends in `_with_images` applies when the observation has images, and one in `_with_demos` when there
+are demonstrations. Later tables win. A preset that is made for one agent names it in `algo`.
 """
 
 from __future__ import annotations
