@@ -38,6 +38,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/fetch_reach.py
 	$(BIN)/python benchmarks/fetch_steps.py
 	$(BIN)/python benchmarks/fetch_tasks.py
+	$(BIN)/python benchmarks/atari.py speed
 	$(BIN)/python benchmarks/long_run.py checkpoint
 	$(BIN)/python benchmarks/long_run.py memory
 
@@ -53,5 +54,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[$*,viz,onnx,mpi,demos]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*,viz,onnx,mpi,demos,atari]"
 	touch $@ $(VENV)/.installed

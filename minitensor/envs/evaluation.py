@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from minitensor.envs import make
 from minitensor.envs.atari import AtariGame, SeparateGames
@@ -66,14 +67,15 @@ def _evaluate(
     # Only a backstop, since a vector environment's spec may not have the limit that its copies use.
     limit = max(make.time_limit(env), LONGEST_UNLIMITED_EPISODE)
     copies = _copies_for(env, range(first_seed, first_seed + episodes))
-    layout = Observations.of(make.spaces(env)[0])
+    observation_space = make.spaces(env)[0]
+    layout = Observations.of(observation_space)
     count = len(copies.observations)
 
     def choose_actions() -> Sequence[Any]:
         if count == 1:
             return [policy(copies.observations[0])]
-        if isinstance(env, AtariGame):  # frames need no trip through float32
-            return list(policy(np.stack(copies.observations)))
+        if isinstance(observation_space, spaces.Box) and observation_space.dtype == np.uint8:
+            return list(policy(np.stack(copies.observations)))  # frames need no trip through float32
         batch = layout.decode(layout.encode_each(copies.observations))
         return list(policy(batch))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -53,6 +53,15 @@ class Preprocessing:
         from minitensor.envs.preprocessed import preprocessed
 
         return preprocessed(env, self)
+
+    def for_space(self, raw_space: Any) -> Callable[..., Any]:
+        """For frames that come from no environment: a function of (raw observation, its previous result).
+
+        Leave out the previous result at an episode's first step.
+        """
+        from minitensor.envs.preprocessed import ObservationSteps
+
+        return ObservationSteps(raw_space, self)
 
 
 def _area_weights(old: int, new: int) -> Array:

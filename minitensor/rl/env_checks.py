@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import itertools
 import traceback
 import warnings
@@ -26,6 +27,7 @@ from minitensor.spaces.observations import GOAL_KEYS, Observations
 from minitensor.tasks import TensorEnv
 
 _COMPARED_STEPS = 200
+_LARGE_IMAGE = 128 * 128
 _HOW_TO_SEED = (
     "Call super().reset(seed=seed), draw every random number from self.np_random, and set all of the "
     "state in reset(). Until then a seed does not decide a run, and a resumed one will differ"
@@ -73,6 +75,14 @@ def _random_episode(env: Env, seed: int, most: int) -> list[Transition]:
     return steps
 
 
+def _images(space: Any) -> Iterator[Finding]:
+    for leaf in Observations.of(space, "auto").images.leaves:
+        channels, height, width = leaf.planes
+        yield Finding("ok", f"{leaf.name} is read as an image: {channels} channels of {height}×{width}")
+        if height * width > _LARGE_IMAGE:
+            yield Finding("warning", f"{leaf.name} is large, and slow to learn from. Set image_size=84")
+
+
 def _spaces(env: Env) -> Iterator[Finding]:
     for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:
@@ -89,6 +99,8 @@ def _spaces(env: Env) -> Iterator[Finding]:
             yield _failure(error)
             continue
         yield Finding("ok", summary)
+        if name == "observation_space":
+            yield from _images(env.observation_space)
         for warning in caught:
             yield Finding("warning", str(warning.message))
 
@@ -106,9 +118,9 @@ def _bounds(env: Env, steps: list[Transition]) -> Iterator[Finding]:
         space: Any = env.observation_space
         for key in leaf.path:
             space = space[key]
-        seen = np.array([leaf.find(step.next_observation) for step in steps], space.dtype)
-        if hasattr(space, "low") and ((seen < space.low) | (seen > space.high)).any():
-            reach = f"from {seen.min():g} to {seen.max():g}"
+        seen = [np.asarray(leaf.find(step.next_observation), space.dtype) for step in steps]
+        if hasattr(space, "low") and any(((one < space.low) | (one > space.high)).any() for one in seen):
+            reach = f"from {min(map(np.min, seen)):g} to {max(map(np.max, seen)):g}"
             yield Finding(
                 "warning", f"{leaf.name} goes outside its space, {reach}. Training copes, but widen the Box"
             )
@@ -117,10 +129,14 @@ def _bounds(env: Env, steps: list[Transition]) -> Iterator[Finding]:
 def _seeding(env: Env) -> Iterator[Finding]:
     observations = Observations.of(env.observation_space)
 
-    def trace(seed: int) -> list[list[float]]:
+    def digest(observation: Any) -> bytes:
+        vector = observations.encode(observation) + 0.0  # so that −0 and 0 have the same bytes
+        return hashlib.sha256(vector.tobytes()).digest()
+
+    def trace(seed: int) -> list[tuple[bytes, float]]:
         steps = _random_episode(env, seed, _COMPARED_STEPS)
-        rows = [[*observations.encode(step.next_observation), step.reward] for step in steps]
-        return [list(observations.encode(steps[0].observation)), *rows]
+        rows = [(digest(step.next_observation), step.reward) for step in steps]
+        return [(digest(steps[0].observation), 0.0), *rows]
 
     first = trace(1)
     other = trace(2)
@@ -131,6 +147,8 @@ def _seeding(env: Env) -> Iterator[Finding]:
         pairs = itertools.zip_longest(first, again)
         step = next(number for number, (once, twice) in enumerate(pairs) if once != twice)
         yield Finding("problem", f"the same seed and actions gave a different step {step}. {_HOW_TO_SEED}")
+    elif make.is_atari_id(make.id_of(env)):  # its no-ops and sticky actions need not show in the first frame
+        yield Finding("ok", "a seed and the actions decide a game")
     elif other[0] == first[0] and all(trace(seed)[0] == first[0] for seed in range(3, 8)):
         source = "minitensor.rand" if isinstance(env.unwrapped, TensorEnv) else "self.np_random"
         yield Finding(
