@@ -220,10 +220,8 @@ class Recurrent(Layer):
         shape = self._state_shape((batch_size,) if self._is_batched else ())
         parts = []
         for part in state:
-            if part is None:
-                part = self._zeros(shape)
-            else:  # a copy, so that the caller may overwrite a state before the backward pass
-                part = self._checked(what, part, shape).copy()
+            # It is copied, so that the caller may overwrite a state before the backward pass.
+            part = self._zeros(shape) if part is None else self._checked(what, part, shape).copy()
             parts.append(part if self._is_batched else part[:, None])
         return list(zip(*parts, strict=True))
 
