@@ -264,6 +264,8 @@ class Tensor(TensorBase):
         return result.reshape(conversion.with_ones_at(view.shape, axes)) if keepdims else result
 
     def _count(self, axis: Axes) -> int:
+        if axis is None:
+            return self.size
         return math.prod(self.shape[a] for a in conversion.to_axes(axis, self.ndim))
 
     def sum(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:

@@ -48,6 +48,11 @@ def assign(target, source):
     return target
 
 
+def close_the_direct_route(monkeypatch):
+    for name in ("elementwise", "assign", "matmul", "reduce"):
+        monkeypatch.setattr(direct, name, lambda *_: None)
+
+
 def test_the_direct_route_gives_the_bits_and_the_errors_of_the_ops(monkeypatch):
     arrays = tensors()
     operands = [*arrays, True, -2, 300, 0.1, np.float64(0.1), [1, 2], mt.ones(3)]
@@ -62,10 +67,42 @@ def test_the_direct_route_gives_the_bits_and_the_errors_of_the_ops(monkeypatch):
         for name, x, axis in itertools.product(("sum", "max", "min"), arrays, (None, 0, -1, ()))
     ]
     directly = [outcome(*call) for call in calls]
-    for name in ("elementwise", "assign", "matmul", "reduce"):
-        monkeypatch.setattr(direct, name, lambda *_: None)
+    close_the_direct_route(monkeypatch)
     for call, result in zip(calls, directly, strict=True):
         assert result == outcome(*call), call
+
+
+def random_view(random, tensor):
+    """Stepped, reversed, indexed or transposed, and sometimes empty."""
+    items = [slice(None), slice(2), slice(2, None), slice(None, None, -2), slice(1, 3), slice(0), 1]
+    view = tensor[(*(items[at] for at in random.choice(7, 3, p=[0.1, *[0.18] * 4, 0.02, 0.16])), ...)]
+    return view.transpose(random.permutation(view.ndim).tolist())
+
+
+def random_program(seed):
+    """The results of random operations on views of two tensors, which often overlap."""
+    random = np.random.default_rng(seed)
+    bases = [mt.Tensor(random.integers(-4, 5, (4, 4, 4)), random.choice(dtypes.ALL[:3])) for _ in range(2)]
+    functions = [
+        *(operator.add, operator.mul, operator.lt, operator.matmul, mt.maximum, *IN_PLACE[:2]),
+        lambda a, b: a.__setitem__(..., b) or a,
+        lambda a, b: a.copy().sum(-1),
+        lambda a, b: a.max(0),
+    ]
+    results = []
+    for _ in range(20):
+        a, b = (random_view(random, bases[random.integers(2)]) for _ in range(2))
+        function = functions[random.integers(len(functions))]
+        results.append(outcome(lambda: function(a, b)))  # noqa: B023
+    return results, [(base.tolist(), base.view.buffer.version) for base in bases]
+
+
+def test_the_direct_route_agrees_with_the_ops_on_random_views(monkeypatch):
+    directly = [random_program(seed) for seed in range(100)]
+    assert sum(isinstance(result, tuple) for results, _ in directly for result in results) > 1000
+    close_the_direct_route(monkeypatch)
+    for seed, expected in enumerate(directly):
+        assert random_program(seed) == expected, seed
 
 
 @pytest.mark.parametrize("kind", [Number, ArrayArgument])

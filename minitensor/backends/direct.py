@@ -121,7 +121,8 @@ def matmul(a: View, b: View) -> View | None:
     backend = a.buffer.backend
     left = _array(a, backend)
     right = _array(b, backend)
-    if left is None or right is None or left.dtype != right.dtype or left.dtype.kind != "f":
+    dtype = a.buffer.dtype
+    if left is None or right is None or dtype is not b.buffer.dtype or dtype.kind != "f":
         return None
     is_batch_of_rows = left.ndim > 2 and right.ndim == 2  # the op makes it one product, and NumPy many
     if left.ndim < 2 or right.ndim < 2 or is_batch_of_rows:

@@ -106,7 +106,8 @@ def note_assignment(view: View) -> None:
     will_be_undone = log is not None and log.covers(buffer)
     if not will_be_undone:
         buffer.version += 1
-        note_replays_write(view)
+        if recording.active() is not None:
+            note_replays_write(view)
     if buffer.write_flag is not None:
         assign(buffer.write_flag, 1)
 

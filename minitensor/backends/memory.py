@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,8 @@ Shape = tuple[int, ...]
 CHANNELS_LAST = (0, 2, 3, 1)
 CHANNELS_FIRST = (0, 3, 1, 2)
 
+_NO_SOURCES: Mapping[int, int] = {}
+
 
 class RunCount:
     """How many times a recording has been replayed."""
@@ -35,13 +36,12 @@ class Buffer:
     `memory` stays empty until the Program is built.
     """
 
-    __slots__ = ("__dict__", "backend", "dtype", "memory", "owner", "size")
+    __slots__ = ("backend", "dtype", "memory", "owner", "replays", "size", "sources", "version", "write_flag")
 
-    # Most buffers keep these defaults, so making one does not set them.
-    version = 0  # counts assignments, so a layer can tell that what it kept has changed
-    replays: tuple[RunCount, ...] = ()  # the run counts of the recordings that assign to it
-    write_flag: View | None = None  # only on a gradient: a scalar that every assignment sets to 1
-    sources: Mapping[int, int] = MappingProxyType({})  # by layer, the latest forward pass that it comes from
+    version: int  # counts assignments, so a layer can tell that what it kept has changed
+    replays: tuple[RunCount, ...]  # the run counts of the recordings that assign to it
+    write_flag: View | None  # only on a gradient: a scalar that every assignment sets to 1
+    sources: Mapping[int, int]  # by layer, the latest forward pass that it comes from. Never changed in place
 
     def __init__(
         self, backend: Backend, size: int, dtype: DType, owner: object = None, memory: Any = None
@@ -53,6 +53,10 @@ class Buffer:
         if owner is None and memory is None:
             memory = backend.allocate(self.nbytes)
         self.memory: Any = memory
+        self.version = 0
+        self.replays = ()
+        self.write_flag = None
+        self.sources = _NO_SOURCES
 
     @property
     def writes(self) -> int:
@@ -176,7 +180,7 @@ class View(_ViewFields):
     def transposed(self) -> View:
         """The view with its axes reversed."""
         buffer, shape, strides, offset = self
-        view = View(buffer, shape[::-1], strides[::-1], offset)
+        view = tuple.__new__(View, (buffer, shape[::-1], strides[::-1], offset))  # faster than View(...)
         if self.array is not None:
             view.array = self.array.T
         return view

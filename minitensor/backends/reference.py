@@ -205,8 +205,8 @@ def _arguments(op: Op) -> list[Array | float]:
     for operand in op.outputs + op.inputs:
         if not isinstance(operand, View):
             arguments.append(operand)
-        elif operand.array is not None or operand.keep_array() is not None:
-            arguments.append(operand.array)  # type: ignore[arg-type]
+        elif (array := operand.array) is not None or (array := operand.keep_array()) is not None:
+            arguments.append(array)
         else:  # an intermediate of a Program
             arguments.append(operand.over(operand.buffer.memory))
     return arguments
