@@ -26,8 +26,14 @@ nav:
       - remote.md
       - cuda.md
       - jetson.md
-  - Extend:
+  - The library:
       - library.md
+      - layers.md
+      - convolutions.md
+      - recurrent.md
+      - optimisers.md
+      - export.md
+  - Extend:
       - writing-an-agent.md
       - training-step.md
       - architecture.md
