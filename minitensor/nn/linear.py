@@ -64,11 +64,12 @@ class Linear(Layer):
         return dx if dy.ndim == 2 else dx.reshape(*dy.shape[:-1], self.in_features)
 
     def tangent(self, dx: Tensor, moves: Moves) -> Tensor:
-        from_input = dx @ self.weight.T  # (batch, out)
+        from_input = dx.reshape(self.x.shape) @ self.weight.T  # (batch, out)
         from_parameters = self.x @ moves[id(self.weight)].T
         if self.bias is not None:
             from_parameters = from_parameters + moves[id(self.bias)]
-        return activation_gradient(self.activation, self._saved, from_input + from_parameters)
+        dy = activation_gradient(self.activation, self._saved, from_input + from_parameters)
+        return dy.reshape(*dx.shape[:-1], self.out_features)
 
     def __repr__(self) -> str:
         activation = f", {self.activation!r}" if self.activation else ""

@@ -12,7 +12,7 @@ import numpy as np
 
 from minitensor import state
 from minitensor.backends import recording, selection
-from minitensor.checks import real_number, whole_number
+from minitensor.checks import real_number
 from minitensor.functions import cos, minimum, where, zeros
 from minitensor.optim.optimizer import Optimizer
 from minitensor.tensor import Tensor
@@ -90,7 +90,7 @@ class LinearLR(LRScheduler):
     ) -> None:
         self._start_factor = real_number("start_factor", start_factor, "[0, 1]")
         self._end_factor = real_number("end_factor", end_factor, "[0, 1]")
-        self._length = whole_number("total_iters", total_iters)
+        self._length = real_number("total_iters", total_iters, "(0, inf)")
         super().__init__(optimizer)
 
     def lr_at(self, step: Tensor, base_lr: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class CosineAnnealingLR(LRScheduler):
     """The rate falls to `eta_min` along half a cosine, in `T_max` steps. After that it rises again."""
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
-        self._length = whole_number("T_max", T_max)
+        self._length = real_number("T_max", T_max, "(0, inf)")
         self._least_lr = real_number("eta_min", eta_min)
         super().__init__(optimizer)
 
@@ -128,7 +128,7 @@ class SequentialLR(LRScheduler):
                 f"for {len(schedulers)}"
             )
         self._schedules = list(schedulers)
-        self._milestones = [whole_number("a milestone", step, least=0) for step in milestones]
+        self._milestones = [real_number("a milestone", step) for step in milestones]
         if any(earlier > later for earlier, later in pairwise(self._milestones)):
             raise ValueError(f"milestones must be in rising order, got {self._milestones}")
         super().__init__(optimizer)

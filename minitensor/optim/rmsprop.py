@@ -76,5 +76,5 @@ class RMSprop(Optimizer):
         if group["momentum"]:
             state["momentum_buffer"] = group["momentum"] * state["momentum_buffer"] + direction
             direction = state["momentum_buffer"]
-        lr: Tensor = group["lr"]
-        return parameter - lr * direction
+        change: Tensor = group["lr"] * direction
+        return parameter - change

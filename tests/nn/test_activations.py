@@ -52,6 +52,16 @@ def test_a_nan_passes_through(name, arguments):
     assert np.isnan(getattr(mt, name)(*arguments)(mt.Tensor([np.nan])).item())
 
 
+@pytest.mark.parametrize("shape", [(3,), (2, 4, 3)])
+def test_a_linears_tangent_keeps_the_inputs_batch_axes(shape):
+    layer = mt.Linear(3, 2, "silu", bias=False, dtype="float64")
+    x, dx = mt.randn(2, *shape, dtype="float64")
+    measured = (layer(x + 1e-6 * dx) - layer(x - 1e-6 * dx)) / 2e-6
+    layer(x)
+    change = layer.tangent(dx, {id(layer.weight): mt.zeros_like(layer.weight)})
+    np.testing.assert_allclose(change.numpy(), measured.numpy(), atol=1e-8, strict=True)
+
+
 def test_a_linear_with_no_bias():
     layer = mt.Linear(3, 2, bias=False)
     assert layer.bias is None

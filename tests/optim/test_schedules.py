@@ -13,7 +13,7 @@ def warm_up_then(module, optimizer, make_next):
 SCHEDULES = {
     "default": lambda s, o: s.LinearLR(o),
     "decay": lambda s, o: s.LinearLR(o, start_factor=1.0, end_factor=0.0, total_iters=9),
-    "cosine": lambda s, o: s.CosineAnnealingLR(o, T_max=7, eta_min=0.01),
+    "cosine": lambda s, o: s.CosineAnnealingLR(o, T_max=7.0, eta_min=0.01),
     "warm-up, cosine": lambda s, o: warm_up_then(s, o, lambda: s.CosineAnnealingLR(o, 8)),
     "warm-up, decay": lambda s, o: warm_up_then(s, o, lambda: s.LinearLR(o, 0.9, 0.2, 6)),
 }
@@ -78,9 +78,9 @@ def test_a_state_dict_resumes(name):
     ("mistake", "message"),
     [
         (lambda s, o: s.LinearLR(mt.Linear(1, 1)), "takes an optimiser first"),
-        (lambda s, o: s.LinearLR(o, total_iters=0), "total_iters must be at least 1"),
+        (lambda s, o: s.LinearLR(o, total_iters=0), "total_iters must lie in"),
         (lambda s, o: s.LinearLR(o, 2), "start_factor must lie in"),
-        (lambda s, o: s.CosineAnnealingLR(o, 0.5), "T_max must be a whole number"),
+        (lambda s, o: s.CosineAnnealingLR(o, "5"), "T_max must be a number"),
         (lambda s, o: s.SequentialLR(o, [s.LinearLR(o)], [3]), "one milestone fewer"),
         (lambda s, o: s.SequentialLR(o, [s.LinearLR(o)] * 2, 3), "a list of the steps"),
         (lambda s, o: s.SequentialLR(o, [s.LinearLR(o)] * 3, [3, 2]), "rising order"),
