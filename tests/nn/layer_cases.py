@@ -132,7 +132,7 @@ def linear_cases():
     yield "unbatched", Case(layer("Linear", 5, 3), normal(5))
     yield (
         "two batch axes",
-        Case(layer("Linear", 5, 3), normal(2, 3, 5), layout="transposed", has_tangent=False),
+        Case(layer("Linear", 5, 3), normal(2, 3, 5), layout="transposed"),
     )
     yield "no bias", Case(layer("Linear", 1, 3, bias=False), normal(7, 1), layout="stepped")
     for name in ACTIVATIONS:
