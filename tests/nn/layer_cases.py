@@ -130,10 +130,7 @@ def linear_cases():
     yield "across tiles", Case(layer("Linear", 37, 67), normal(41, 37))
     yield "batch of 1", Case(layer("Linear", 5, 1), normal(1, 5))
     yield "unbatched", Case(layer("Linear", 5, 3), normal(5))
-    yield (
-        "two batch axes",
-        Case(layer("Linear", 5, 3), normal(2, 3, 5), layout="transposed"),
-    )
+    yield ("two batch axes", Case(layer("Linear", 5, 3), normal(2, 3, 5), layout="transposed"))
     yield "no bias", Case(layer("Linear", 1, 3, bias=False), normal(7, 1), layout="stepped")
     for name in ACTIVATIONS:
 
