@@ -102,7 +102,7 @@ def test_a_layer_with_running_statistics_is_checked_at_one_state():
 
 
 def test_the_documented_layer_is_right_for_any_batch_shape():
-    page = (Path(__file__).parents[1] / "docs/library.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs/layers.md").read_text(encoding="utf-8")
     names = {"mt": mt}
     exec(re.search(r"(?s)class Scale.*?(?=```)", page)[0], names)
     layer = names["Scale"](3)

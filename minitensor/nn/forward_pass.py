@@ -107,7 +107,7 @@ class ForwardPass:
         contents = list(self.contents)
         waiting = [value]
         for item in waiting:  # it grows as the search goes
-            if type(item) in _SIMPLE or hasattr(type(item), "latest_forward_pass"):  # a layer keeps its own
+            if type(item) in _SIMPLE or hasattr(type(item), "named_members"):  # a layer keeps its own
                 continue
             if isinstance(item, Tensor):
                 found.append(item)
@@ -201,10 +201,11 @@ class _Overwritten(Tensor):
 
 
 def _is_helper(value: Any) -> bool:
-    """Whether it is an object of the user's in whose attributes a layer might keep something."""
+    """Whether it is a loss, or an object of the user's, in whose attributes a layer might keep something."""
     kind = type(value)
     has_attributes = type(getattr(value, "__dict__", None)) is dict
-    return has_attributes and (kind is SimpleNamespace or python_state.is_users(kind.__module__))
+    is_loss = hasattr(kind, "latest_forward_pass")
+    return has_attributes and (is_loss or kind is SimpleNamespace or python_state.is_users(kind.__module__))
 
 
 def _copy_of(container: Any) -> Any:

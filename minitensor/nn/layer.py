@@ -155,7 +155,8 @@ class Layer:
                 f"{type(self).__name__}.{name} is a Parameter, and replacing it would stop its training: "
                 f"assign into it with `layer.{name}[...] = value`"
             )
-        if isinstance(old, Layer) and value is not old and current is None and not recording.active():
+        swaps_layer = name in self.__dict__ and (isinstance(old, Layer) or isinstance(value, Layer))
+        if swaps_layer and value is not old and current is None and not recording.active():
             note_new_structure(self)
         is_being_built = self.latest_forward_pass is None
         if type(value) is Tensor and is_being_built and name not in self.state_tensor_names:
