@@ -20,20 +20,17 @@ from minitensor.tensor import COPY_FLOATS_AS, Tensor
 
 
 def gradcheck(
-    layer: Any, /, *inputs: Any, eps: float = 1e-6, rtol: float = 1e-4, atol: float = 1e-6, **options: Any
+    layer: Any, x: Any, *more: Any, eps: float = 1e-6, rtol: float = 1e-4, atol: float = 1e-6, **options: Any
 ) -> bool:
     """Compare `compute_gradient` with central differences, for every parameter and every float input.
 
-    `layer` is a layer, in whichever mode it is in, or a loss. It is called with `inputs` and `options`.
+    `layer` is a layer, in whichever mode it is in, or a loss. Its arguments are `x`, `more`, `options`.
     Works on a float64 copy, so `layer` is left as it was. Returns True, or raises an AssertionError
     that names the first parameter and index that disagree.
     """
     if isinstance(layer, type) or not callable(layer) or not hasattr(layer, "compute_gradient"):
         raise TypeError(f"gradcheck takes a Layer or a loss, got {type(layer).__name__}")
-    if not inputs and "x" in options:
-        inputs = (options.pop("x"),)
-    if not inputs:
-        raise TypeError("gradcheck needs an input to call the layer or the loss with")
+    inputs = (x, *more)
     real_number("eps", eps, "(0, inf)")
     twin = _float64_copy(layer)
     parameters = twin.parameters() if isinstance(twin, Layer) else []

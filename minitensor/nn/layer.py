@@ -44,11 +44,11 @@ class Layer:
             if author is cls or not issubclass(author, Layer):  # another Layer's is managed already
                 setattr(cls, name, manage(vars(author)[name]))
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Compute the output, and keep what the backward pass needs in attributes."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(x)")
 
-    def compute_gradient(self, *args: Any, **kwargs: Any) -> Tensor:
+    def compute_gradient(self, dy: Any, parameters: Any = True, *args: Any, **kwargs: Any) -> Tensor:
         """Given d(loss)/d(output) for the latest forward pass, return d(loss)/d(input).
 
         Adds to the parameters' gradients, unless `parameters=False`. `forward_pass=` names an earlier pass.
