@@ -23,6 +23,9 @@ Its `a` is a view of an image's overlapping windows, so strides alone say what a
 `pool`'s "max_gradient" has the inputs `windows` and dy (p, q, r, n), and an output of the windows' shape:
 dy at each window's first maximum, and 0 elsewhere. "gated_max_gradient" takes gate(dy, maximum) for dy.
 A `pool`'s operands need only a contiguous last axis.
+
+`distinct` and `lookup` are a faster form of a network's first convolutions, for the host backends alone.
+`reference_tables.py` describes them.
 """
 
 from __future__ import annotations
@@ -55,6 +58,8 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "matmul": ("identity", "relu", "tanh", "gate"),  # gate(a @ b, addend), with nothing added
     "conv": ("identity", "relu"),
     "pool": ("max", "max_gradient", "gated_max_gradient"),  # a NaN is the largest
+    "distinct": ("rows",),
+    "lookup": ("read", "relu_product", "weight_gradient", "read_gradient", "product_gradient"),
     "reduce": ("sum", "max", "min", "argmax", "argmin"),
     "gather": ("wrap", "strict"),  # whether a negative index counts from the end, or is an error
     "scatter": ("assign", "add"),  # in index order, so the last assignment to a row wins
@@ -62,6 +67,8 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "sgd": ("plain", "decaying", "momentum", "nesterov"),  # "plain" promises that there is no weight decay
     "adam": ("adam", "amsgrad"),
 }
+
+MOST_DISTINCT_TERMS = 2**14  # in a window of a `distinct` op
 
 # The entries of an optimiser op's float64 `settings`. `sign` is -1 to maximise.
 SGD_SETTINGS = ("lr", "sign", "weight_decay", "momentum", "dampening")

@@ -21,6 +21,7 @@ class Recording:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.ops: list[Op] = []
+        self.is_for_export = False  # then it may hold only ops that every backend and format has
         self.host_calls: dict[View, Callable[[Array], object]] = {}  # by the view that each works on
         self.constants: set[Buffer] = set()  # host values that it uploaded
         self.assigned: set[Buffer] = set()  # the tensors from outside that the user's code assigns to

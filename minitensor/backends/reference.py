@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from minitensor.backends import ops
+from minitensor.backends import ops, reference_tables
 from minitensor.backends.base import Backend, Executable
 from minitensor.backends.dtypes import FLOAT32, FLOAT64, Array
 from minitensor.backends.memory import Buffer, View, row_major_strides
@@ -190,6 +190,8 @@ _KERNELS: dict[str, Callable[..., None]] = {
     "matmul": _matmul,
     "conv": _conv,
     "pool": _pool,
+    "distinct": reference_tables.distinct,
+    "lookup": reference_tables.lookup,
     "reduce": _reduce,
     "gather": _gather,
     "scatter": _scatter,

@@ -114,7 +114,7 @@ class Conv2d(Layer):
         d_filters = _convolve(windows.transpose(0, 4, 5, 6, 1, 2, 3), dz)  # (G · parts, KH, KW, C, F)
         if parts > 1:
             d_filters = d_filters.sum(axis=0, keepdims=True)
-        return self._scaled(d_filters.transpose(0, 4, 3, 1, 2).reshape(self.weight.shape))
+        return self.scaled(d_filters.transpose(0, 4, 3, 1, 2).reshape(self.weight.shape))
 
     def _input_gradient(self, dz: Tensor) -> Tensor:
         """dx is dz convolved with the flipped filters: once for each phase, if there is a stride."""
@@ -151,9 +151,9 @@ class Conv2d(Layer):
 
     def _filters(self, weight: Tensor) -> Tensor:
         """(G · F, C, KH, KW) to (G, KH, KW, C, F)."""
-        return self._scaled(weight).reshape(self.groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
+        return self.scaled(weight).reshape(self.groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
 
-    def _scaled(self, weight: Tensor) -> Tensor:
+    def scaled(self, weight: Tensor) -> Tensor:
         """Scaling the weights is the same as scaling the input, and much less work."""
         return weight if self.input_scale == 1 else weight * self.input_scale
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 from minitensor.nn.activations import activation_layer, check_activation
+from minitensor.nn.distinct_windows import with_distinct_windows
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
@@ -25,13 +26,17 @@ class Sequential(Layer):
     The first layer gets all of the arguments. A tuple is unpacked for a layer that needs that many inputs.
     """
 
+    _faster_layers: list[Layer] | None = None  # what the latest pass ran in place of `layers`
+
     def __init__(self, *layers: Layer | Sequence[Layer]) -> None:
         is_one_list = len(layers) == 1 and isinstance(layers[0], list | tuple)
         self.layers = _checked(layers[0] if is_one_list else layers)
 
     def forward(self, x: Any, *more: Any, **options: Any) -> Any:
         """Run the layers from first to last."""
-        for layer in self.layers:
+        if type(self).compute_gradient is Sequential.compute_gradient:  # a subclass's own expects `layers`
+            self._faster_layers = with_distinct_windows(self.layers, x)
+        for layer in self._faster_layers or self.layers:
             if more or options:
                 x = layer(x, *more, **options)
                 more, options = (), {}
@@ -43,17 +48,18 @@ class Sequential(Layer):
 
     def compute_gradient(self, dy: Any, parameters: bool = True) -> Any:
         """Go back through the layers from last to first."""
-        for layer in reversed(self.layers):
+        for layer in reversed(self._faster_layers or self.layers):
             dy = layer.compute_gradient(dy, parameters=parameters)
         return dy
 
     def named_members(self) -> Mapping[str, Any]:
         """A layer's name is its position, as in PyTorch."""
-        others = {name: value for name, value in vars(self).items() if name != "layers"}
+        lists = ("layers", "_faster_layers")
+        others = {name: value for name, value in vars(self).items() if name not in lists}
         return {str(position): layer for position, layer in enumerate(self.layers)} | others
 
     def tangent(self, dx: Tensor, moves: Moves) -> Tensor:
-        for layer in self.layers:
+        for layer in self._faster_layers or self.layers:
             dx = tangent(layer, dx, moves)
         return dx
 

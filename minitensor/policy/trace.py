@@ -199,6 +199,7 @@ class _Tracer:
 def record(function: Callable[..., Sequence[Tensor]], *rows: tuple[Shape, DType]) -> Trace:
     """Record `function` on the current backend, for batches of one row with these shapes and dtypes."""
     with recording.record(selection.current()) as recorded:
+        recorded.is_for_export = True
         arguments = [empty((1, *shape), dtype) for shape, dtype in rows]
         results = [result.view for result in function(*arguments)]
     tracer = _Tracer([argument.view for argument in arguments])

@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Kernels use raw pointers and allocate nothing, so they need no reference counts and raise nothing.
 _OPTIONS = {"_nrt": False, "error_model": "numpy"}
-_SHARED: list[tuple[Callable[..., Any], Any]] = []
+SHARED: list[tuple[Callable[..., Any], Any]] = []
 
 
 def helper(function: Function) -> Function:
@@ -41,7 +41,7 @@ def shared(signature: Any) -> Callable[[Function], Function]:
     """A helper that is compiled once and called by name. Others are compiled again into each caller."""
 
     def declare(function: Function) -> Function:
-        _SHARED.append((function, signature))
+        SHARED.append((function, signature))
         return cast(Function, numba.types.ExternalFunction(_symbol(function), signature))
 
     return declare
@@ -51,15 +51,15 @@ def _symbol(function: Callable[..., Any]) -> str:
     return f"minitensor_{function.__name__}"
 
 
-def compile_all(functions: Sequence[tuple[Callable[..., Any], Any]]) -> dict[str, Any]:
+def compile_all(functions: Sequence[tuple[Callable[..., Any], Any]], name: str) -> dict[str, Any]:
     """C-callable forms of (function, signature) pairs by name, from the disk cache where it has them."""
     folder = default_folder()
     cache = KernelCache(folder)
     later = f"Later runs load them from {folder}" if folder else "Set NUMBA_CACHE_DIR to keep them"
-    announcer = _Announcer(f"minitensor: compiling the CPU kernels (up to 30 s). {later}.")
+    announcer = _Announcer(f"minitensor: compiling the {name} kernels (up to 30 s). {later}.")
     compiled = {}
     with event.install_listener("numba:compile", announcer), _without_collecting():
-        for function, signature in [*_SHARED, *functions]:
+        for function, signature in functions:
             native = cache.compile(function, signature, **_OPTIONS)
             llvm.add_symbol(_symbol(function), native.address)
             compiled[function.__name__] = native

@@ -19,9 +19,11 @@ from numba import types
 from minitensor.backends import encoding
 from minitensor.backends.cpu import (
     convolution,
+    distinct,
     draws,
     elementwise,
     jit,
+    lookup,
     loops,
     matmul,
     optimisers,
@@ -40,25 +42,34 @@ _PAGE_WORDS = 512
 _KERNELS = (
     *(elementwise.map_float32, elementwise.map_float64, elementwise.map_int64),
     *(matmul.matmul_float32, matmul.matmul_float64),
-    *(convolution.conv_float32, convolution.conv_float64, pooling.pool_float32, pooling.pool_float64),
     *(reduction.reduce_float32, reduction.reduce_float64, reduction.reduce_int64),
     *(rows.gather, rows.scatter, draws.random),
     *(optimisers.sgd_float32, optimisers.sgd_float64, optimisers.adam_float32, optimisers.adam_float64),
 )
+_IMAGE_KERNELS = (
+    *(convolution.conv_float32, convolution.conv_float64, pooling.pool_float32, pooling.pool_float64),
+    *(distinct.distinct, lookup.lookup),
+)
+_IMAGE_KINDS = ("conv", "pool", "distinct", "lookup")
 _LOOPS = (loops.replay, loops.run_job, loops.run_worker)
 _loading = threading.Lock()
 
 
 @functools.cache
-def _compile() -> dict[str, Any]:
-    """Compile every kernel at once, so that the user waits once and not at each new kind of step."""
+def _compile(for_images: bool) -> dict[str, Any]:
+    """Compile many kernels at once, so that the user waits once and not at each new kind of step.
+
+    Those for images are a second set, since many users never need them.
+    """
+    if for_images:
+        return _compile(False) | jit.compile_all([(kernel, _KERNEL) for kernel in _IMAGE_KERNELS], "image")
     functions = [(loop, _LOOP) for loop in _LOOPS] + [(kernel, _KERNEL) for kernel in _KERNELS]
-    return jit.compile_all(functions)
+    return jit.compile_all([*jit.SHARED, *functions], "CPU")
 
 
-def _compiled() -> dict[str, Any]:
+def _compiled(for_images: bool = False) -> dict[str, Any]:
     with _loading:
-        return _compile()
+        return _compile(for_images)
 
 
 @functools.cache
@@ -69,7 +80,7 @@ def loop(name: str) -> Callable[[int, int, int, int], int]:
 
 def instructions(ops: Sequence[Op]) -> Array:
     """The ops, encoded for these kernels."""
-    compiled = _compiled()
+    compiled = _compiled(for_images=any(op.kind in _IMAGE_KINDS for op in ops))
 
     def kernel_of(op: Op) -> int:
         return int((compiled.get(op.kind) or compiled[f"{op.kind}_{op.dtype}"]).address)
@@ -87,7 +98,7 @@ def aligned_words(count: int) -> Array:
 class _Scratch(threading.local):
     def __init__(self) -> None:
         self.words = aligned_words(
-            max(kind.SCRATCH_BYTES for kind in (elementwise, matmul, convolution)) // 8
+            max(kind.SCRATCH_BYTES for kind in (elementwise, convolution, distinct, lookup)) // 8
         )
         self.address: int = self.words.ctypes.data
 

@@ -120,6 +120,12 @@ def _by_blocks(product: Product, scratch: int, lists: int | None) -> None:
             _depth_block(part, scratch, lists)
 
 
+@helper
+def multiply(product: Product, scratch: int) -> None:
+    """A float32 product of any shape. A row's bits do not depend on how many rows there are."""
+    _by_blocks(product, scratch, scratch + _LISTS_AT)
+
+
 @inlined
 def _matrix(operand: Record, zero: Scalar) -> Matrix:
     # The stride of a dimension of length 1 is arbitrary; calling it 1 allows the faster loops.

@@ -23,7 +23,16 @@ from minitensor.backends.ops import Op, Operand
 
 _MIN_ROWS = 8  # more than a thin product has, so that a piece takes the same loop as the whole
 _MAX_IMBALANCE = 1.15  # a longest piece within this factor of an equal share is fair enough
-_ELEMENT_COST = {"map": 8, "pool": 4, "reduce": 4, "sgd": 12, "adam": 30}  # in a product's multiply-adds
+_BY_PARTS = ("distinct", "lookup")  # each operand's first axis is a part of the batch
+_ELEMENT_COST = {
+    "distinct": 2,
+    "lookup": 20,
+    "map": 8,
+    "pool": 4,
+    "reduce": 4,
+    "sgd": 12,
+    "adam": 30,
+}  # in a product's multiply-adds
 CAN_FAIL = ("gather", "scatter")  # on a bad index. They run whole, on the first thread
 
 Placed = dict[int, Op]  # an op, or its pieces, by thread
@@ -101,7 +110,7 @@ def _piece(op: Op, axis: int, part: slice) -> Op:
         a, b, *addend = inputs
         addend = [_cut(x.broadcast(shape), axis, part) for x in addend if isinstance(x, View)]
         inputs = [_cut(a, axis, part), _cut(b, axis, part) if axis == 0 else b, *addend]  # a group has one b
-    elif op.kind == "pool":
+    elif op.kind in ("pool", *_BY_PARTS):
         inputs = [_cut(x, axis, part) for x in inputs]
     elif op.kind == "reduce":  # (outer, n, inner) to (outer, inner)
         inputs = [_cut(inputs[0], 0 if axis == 0 else 2, part)]
@@ -112,6 +121,8 @@ def _piece(op: Op, axis: int, part: slice) -> Op:
 def _axis_to_cut(op: Op, threads: int) -> int | None:
     """The first axis of the output that gives every thread a fair piece."""
     shape = op.outputs[0].shape
+    if op.kind in _BY_PARTS:
+        return 0 if shape[0] > 1 else None
     if op.kind in ("conv", "pool"):  # their kernels take any piece of the leading axes
         leading = shape[:4] if op.kind == "conv" else shape[:3]
         imbalances = [math.ceil(length / threads) * threads / length for length in leading]
@@ -133,6 +144,7 @@ def pieces(op: Op, threads: int) -> list[Op]:
     if axis is None:
         return [op]
     length = op.outputs[0].shape[axis]
+    threads = min(threads, length)
     bounds = [length * thread // threads for thread in range(threads + 1)]
     return [_piece(op, axis, slice(*pair)) for pair in pairwise(bounds)]
 
