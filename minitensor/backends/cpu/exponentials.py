@@ -35,6 +35,7 @@ _LARGEST_ANGLE = 4096
 # tanh(x) / x as a ratio of polynomials in x², highest power first: a minimax fit on [0, 9], good to 2·10⁻⁸.
 _TANH_NUMERATOR = 1.341982438e-08, 2.06612641e-05, 0.003498996159, 0.1338398034, 1.0
 _TANH_DENOMINATOR = 7.804730311e-07, 0.0003291038515, 0.02589020668, 0.4671730182, 1.0
+_EXP_SERIES = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
 _ERF_SCALE = 0.3275911
 _ERF_POLYNOMIAL = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 _ROUNDER = 1.5 * 2**23  # a float32 this large has no bits after the point
@@ -63,6 +64,18 @@ def _exp(x: Lanes, zeros: Lanes) -> Lanes:
     for term in range(7, 0, -1):
         series = multiply_add(series, r * (1 / term), 1)
     return select(x != x, x, _times_two_to(series, n))
+
+
+@inlined
+def _sigmoid(x: Lanes, zeros: Lanes) -> Lanes:
+    """1 / (1 + 2ⁿ eʳ), with n and r as in `_exp`. A NaN fails both comparisons, and passes through r."""
+    bounded = select(x > 87, zeros + 87, select(x < -89, zeros - 89, x))  # 2¹²⁸ is infinite, which gives 0
+    n = _rounded(bounded * (-1 / math.log(2)))
+    r = multiply_add(n, -_LN2_LOW, n * -_LN2_HIGH - bounded)
+    series = zeros + _EXP_SERIES[0]
+    for term in range(1, len(_EXP_SERIES)):
+        series = multiply_add(series, r, _EXP_SERIES[term])
+    return 1 / multiply_add(series, power_of_two(select(x != x, zeros, n)), 1)
 
 
 @inlined
@@ -154,7 +167,7 @@ def exponential_or_sqrt(function: int, out: Pointer, values: Pointer, count: int
         elif function == LOG:
             result = _log(x, zeros)
         elif function == SIGMOID:
-            result = 1 / (1 + _exp(0 - x, zeros))
+            result = _sigmoid(x, zeros)
         elif function == ERF:
             result = _erf(x, zeros)
         else:

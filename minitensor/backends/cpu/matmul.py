@@ -43,6 +43,8 @@ from minitensor.backends.cpu.vector import (
 )
 
 BLOCK_ROWS = 132  # rows of a, which stay in L2 while they are multiplied by every strip
+_FEW_ROWS = 36  # too few to repay packing a b whose rows are contiguous already
+_NEAR_ROWS = 512  # rows of b further apart than this need the prefetching that packing does
 BLOCK_STRIPS = 16  # strips of b, which are packed once and stay in L2 or L3 for every block of a
 
 # The cost of the sparse loop for each panel, in dense multiply-adds: for a non-zero, and for a row's slice.
@@ -84,23 +86,30 @@ def _depth_block(product: Product, scratch: int, lists: int | None) -> None:
     a_copy = pointer(scratch, a.start[0])
     strips = pointer(scratch + _STRIPS_AT, a.start[0])
     lanes = lane_count(strips)
+    is_b_ready = m <= _FEW_ROWS and b.column_stride == 1 and b.row_stride <= _NEAR_ROWS
     for i in range(0, m, BLOCK_ROWS):
         rows = min(BLOCK_ROWS, m - i)
         block = _compact(submatrix(a, i, 0), rows, depth, a_copy)
-        non_zeros = 0 if lists is None else list_non_zeros(block, rows, depth, lists)
+        non_zeros = rows * depth
+        # One row with no zero at all says that these are no ReLU activations, and saves listing the rest.
+        if lists is not None and list_non_zeros(submatrix(block, rows - 1, 0), 1, depth, lists) < depth:
+            non_zeros = list_non_zeros(block, rows, depth, lists)
         sparse_cost = _NON_ZERO_COST * non_zeros + _SLICE_COST * rows * (depth // SLICE)
         for j in range(0, n, STRIP * lanes):
             width = min(STRIP * lanes, n - j)
             block_epilogue = epilogue_from(epilogue, i, j)
             strip = advance(strips, j * DEPTH if m > BLOCK_ROWS else 0)  # kept only if it will be used again
-            if i == 0:
-                _pack(strip, submatrix(b, 0, j), depth, width)
             dense_cost = (width + lanes - 1) // lanes * rows * depth
             is_cheaper = sparse_cost * panels_read(width, lanes) < dense_cost
+            if is_b_ready and width % lanes == 0 and not is_cheaper:
+                dense_product(block, rows, depth, submatrix(b, 0, j), width, block_epilogue)
+                continue
+            if i == 0:
+                _pack(strip, submatrix(b, 0, j), depth, width)
             if lists is not None and is_cheaper and is_finite(strip, depth, width):
                 sparse_product(block, rows, depth, lists, strip, width, block_epilogue)
             else:
-                dense_product(block, rows, depth, strip, width, block_epilogue)
+                dense_product(block, rows, depth, Matrix(strip, lanes, DEPTH), width, block_epilogue)
 
 
 @pasted
