@@ -33,10 +33,10 @@ _PADDING = -1  # the index of a pixel outside the image
 
 
 class _Rows(NamedTuple):
-    """For each part of the batch, a matrix of which only the first `count` rows hold anything."""
+    """For each part of the batch, a matrix of which only the first `length` rows hold anything."""
 
     values: Tensor  # (parts, capacity, width)
-    count: Tensor  # (parts,)
+    length: Tensor  # (parts,)
 
 
 class DistinctWindows(Layer):
@@ -59,7 +59,7 @@ class DistinctWindows(Layer):
         index, table = self._distinct(windows.transpose(0, 1, 2, 5, 3, 4) if self.is_planar else windows)
         keys = _Rows(
             self._for_each_part(_constant(np.arange(table.values.shape[1], dtype=INT32)[:, None], x)),
-            table.count,
+            table.length,
         )
 
         self.inputs: list[tuple[_Rows, _Rows]] = []  # each layer's keys, and the table that they point into
@@ -74,7 +74,7 @@ class DistinctWindows(Layer):
             bias = conv.bias if conv.bias is not None else _constant(np.zeros(conv.out_channels, FLOAT32), x)
             y = empty_beside(x, (*keys.values.shape[:2], conv.out_channels), FLOAT32)
             _lookup("relu_product", [y], keys, table.values, filters, _broadcast(bias, y.shape))
-            table = _Rows(y, keys.count)
+            table = _Rows(y, keys.length)
 
         # Last, each position reads its row.
         positions = index.reshape(self.parts, -1, 1)
@@ -90,7 +90,7 @@ class DistinctWindows(Layer):
         keys, table = self.output
         dz = empty_beside(dy, table.values.shape)  # for each distinct output, before its ReLU
         d_positions = channels_last(dy).copy().reshape(dz.shape)
-        _lookup("read_gradient", [dz], keys, table.values, table.count, d_positions)
+        _lookup("read_gradient", [dz], keys, table.values, table.length, d_positions)
 
         for conv, (keys, table) in reversed(list(zip(self.convolutions, self.inputs, strict=True))):
             d_matrix = empty_beside(
@@ -104,7 +104,7 @@ class DistinctWindows(Layer):
             if conv is not self.convolutions[0]:
                 earlier_dz = empty_beside(dy, table.values.shape)
                 filters = self._for_each_part(self._matrix(conv))  # (parts, F, terms)
-                _lookup("product_gradient", [earlier_dz], keys, table.values, table.count, dz, filters)
+                _lookup("product_gradient", [earlier_dz], keys, table.values, table.length, dz, filters)
                 dz = earlier_dz
         return None
 
