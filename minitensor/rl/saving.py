@@ -17,7 +17,7 @@ from minitensor.rl.assembly import Assembly
 from minitensor.rl.configuration import FREE
 from minitensor.rl.registry import defaults_of
 from minitensor.rl.reporting import Reporter
-from minitensor.runs import checkpoint, failures, migrations, resuming
+from minitensor.runs import checkpoint, failures, migrations, resuming, segments
 from minitensor.runs.folder import CHECKPOINT_FILE, POLICY_FILE, abandon
 from minitensor.runs.metrics import Metrics, MetricsLog
 from minitensor.runs.settings_file import write_settings
@@ -122,6 +122,7 @@ class Saver:
                 f"{folder / CHECKPOINT_FILE} is damaged, or is for other networks or spaces: {error!r}"
             ) from None
         self.rows = found.rows
+        segments.remove_unused(folder, found.arrays)  # those that are left have just been checked
 
     def _start_log(self) -> None:
         self.close()
@@ -149,11 +150,15 @@ class Saver:
             self.policy().save(self._folder / POLICY_FILE)
 
     def _save_checkpoint(self) -> None:
-        if self._folder and self._pacer:
-            with self._pacer.saving():
-                checkpoint.write(self._folder, self._assembly.identity, self.arrays(), self.rows)
-        elif self._has_folder:
-            self.arrays()  # rank 0 gathers them
+        if not self._has_folder:
+            return
+        saved = self._runner.ranks.broadcast(segments.saved_in(self._folder) if self._folder else [])
+        with segments.leaving_out(saved):
+            if self._folder and self._pacer:
+                with self._pacer.saving():
+                    checkpoint.write(self._folder, self._assembly.identity, self.arrays(), self.rows)
+            else:
+                self.arrays()  # rank 0 gathers them
 
     def save(self) -> None:
         self.save_policy()

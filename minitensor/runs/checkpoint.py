@@ -1,4 +1,7 @@
-"""checkpoint.safetensors: all that a run needs to go on, in one file so that it changes all at once."""
+"""checkpoint.safetensors: all that a run needs to go on, in one file so that it changes all at once.
+
+The parts that never change, such as a replay buffer's frames, are only named in it: see segments.py.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor import state
-from minitensor.runs import migrations
+from minitensor.runs import migrations, segments
 from minitensor.runs.folder import CHECKPOINT_FILE
 from minitensor.runs.metrics import COUNTS, Metrics
 
@@ -48,7 +51,9 @@ def as_json(value: Any) -> Any:
 def write(folder: Path, identity: Identity, arrays: state.StateDict, rows: Sequence[Metrics]) -> None:
     table = np.array([list(row.values()) for row in rows], np.float64)  # None becomes NaN
     run = as_json(identity._asdict()) | {"metrics": list(rows[0]) if rows else []}
+    arrays = segments.write(folder, arrays)
     state.write_file(folder / CHECKPOINT_FILE, {**arrays, "metrics": table}, {"checkpoint": run})
+    segments.remove_unused(folder, arrays)
 
 
 def read(folder: Path) -> Checkpoint | None:
@@ -56,6 +61,7 @@ def read(folder: Path) -> Checkpoint | None:
     if not path.exists():
         return None
     arrays, header = state.read_file(path)
+    arrays = segments.read(folder, arrays)
 
     def cell(name: str, value: float) -> float | None:
         return None if math.isnan(value) else int(value) if name in COUNTS else value

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Literal
 
 from minitensor.processes.ranks import Ranks
+from minitensor.runs import segments
 from minitensor.state import DRAFT_SUFFIX, PathLike
 
 SETTINGS_FILE = "settings.toml"
@@ -106,5 +107,7 @@ def abandon(folder: Path) -> None:
     for name in (*_FILES, _LOCK_FILE):
         with contextlib.suppress(OSError):
             os.remove(folder / name)
+    with contextlib.suppress(OSError):
+        segments.remove_unused(folder, {})
     with contextlib.suppress(OSError):  # it holds the user's own files, or is the current folder
         folder.rmdir()
