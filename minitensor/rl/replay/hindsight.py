@@ -47,13 +47,17 @@ class HindsightReplay(Replay):
             raise unknown("strategy", strategy, STRATEGIES)
         self._strategy = strategy
         self._fraction = real_number("fraction", fraction, "[0, 1]")
+        self._goal_functions = (compute_reward, compute_terminated)
         super().__init__(observation_space, action_space, **options)
         if not self.schema.observations.goal_width:
             raise ValueError(
                 "hindsight needs a Dict observation space with 'desired_goal' and 'achieved_goal', got "
                 f"{observation_space}. Use Replay for an environment without goals"
             )
-        self.labeller = Labeller(self.schema, self.capacity, compute_reward, compute_terminated)
+
+    def _make_storage(self) -> None:
+        super()._make_storage()
+        self.labeller = Labeller(self.schema, self.capacity, *self._goal_functions)
 
     def _note(self, steps: Steps) -> None:
         slots = np.arange(self.added, self.added + len(steps)) % self.capacity

@@ -16,7 +16,9 @@ from minitensor.checks import real_number, whole_number
 from minitensor.envs.steps import StepWriter
 from minitensor.functions import empty, maximum, ones, zeros
 from minitensor.random import drawing_from, new_stream, randint
+from minitensor.rl.replay.budget import FrameBudget
 from minitensor.rl.replay.episode_index import EpisodeIndex
+from minitensor.rl.replay.frames import FrameStore
 from minitensor.rl.replay.priorities import Priorities
 from minitensor.rl.replay.sample import Sample
 from minitensor.rl.replay.sum_tree import SumTree
@@ -28,6 +30,7 @@ from minitensor.tensor import Tensor
 _MOST_PENDING = 256  # steps that wait on the host, so that storing one costs no write to the backend
 _REPLAY_STREAM = 1  # keeps the buffer's draws apart from those of an agent with the same seed
 _LABEL_BYTES = 16  # that hindsight keeps for each transition
+PIXEL_TABLE = "uint8"  # of a schema whose images are all bytes
 
 
 class Replay:
@@ -37,6 +40,9 @@ class Replay:
     drawn in proportion to its last error to the power `priority_alpha`, and its weight undoes the share
     `priority_beta` of that bias. `envs` is for `train`, whose copies of an environment take turns.
     `extras` and `info_keys` are those of an agent that has any.
+
+    `images` is the setting that says which arrays are images. If they are bytes, each frame is kept once,
+    compressed without loss, in the host's memory.
     """
 
     relabels = False
@@ -55,18 +61,19 @@ class Replay:
         envs: int = 1,
         extras: Mapping[str, int] | None = None,
         info_keys: Sequence[str] = (),
+        images: str = "auto",
     ) -> None:
         self.capacity = whole_number("capacity", capacity)
         self.n_step = whole_number("n_step", n_step)
         self.prioritized = bool(prioritized)
         self.backend = selection.current()
-        observations = Observations.of(observation_space)
+        self._observation_space = observation_space
+        self._envs = whole_number("envs", envs)
+        observations = Observations.of(observation_space, images)
         self.schema = Schema(observations, actions_of(action_space), extras, info_keys, self.relabels)
-        self.writer = StepWriter(self.schema)
-
-        follows_episodes = self.relabels or n_step > 1
-        self._steps = self._allocate(follows_episodes)
-        self._episodes = EpisodeIndex(self.capacity, whole_number("envs", envs)) if follows_episodes else None
+        self._follows_episodes = self.relabels or n_step > 1
+        self._make_storage()
+        self._episodes = EpisodeIndex(self.capacity, self._envs) if self._follows_episodes else None
         self._priorities = Priorities(self.capacity, priority_alpha, priority_beta) if prioritized else None
 
         self.added = 0  # transitions, ever
@@ -76,20 +83,44 @@ class Replay:
         self.stream = new_stream(seed, _REPLAY_STREAM)
         self._recorded_draw = Captured(self._draw, self.backend)
 
-    def _allocate(self, follows_episodes: bool) -> Steps:
-        step_bytes = self.schema.step_bytes
-        step_bytes += EpisodeIndex.BYTES if follows_episodes else 0
+    def _make_storage(self) -> None:
+        """All that depends on the schema. Frames have their own store, which grows as they come."""
+        self.writer = StepWriter(self.schema)
+        self._widths = {dtype: width for dtype, width in self.schema.widths.items() if dtype != PIXEL_TABLE}
+        self.frames = None
+        if PIXEL_TABLE in self.schema.widths:
+            self.frames = FrameStore(self.schema.observations.images, self._envs)
+
+        step_bytes = sum(width * np.dtype(dtype).itemsize for dtype, width in self._widths.items())
+        step_bytes += EpisodeIndex.BYTES if self._follows_episodes else 0
         step_bytes += SumTree.BYTES if self.prioritized else 0
         step_bytes += _LABEL_BYTES if self.relabels else 0
         size = self.capacity * step_bytes
-        needs = f"a replay buffer of {self.capacity:,} transitions needs {size / 2**30:,.1f} GiB"
+        on_host = size if self.backend.is_host else 0
+        for_frames = self.capacity * self.frames.least_step_bytes if self.frames else 0
+        needs = (
+            f"a replay buffer of {self.capacity:,} transitions needs {(size + for_frames) / 2**30:,.1f} GiB"
+        )
         # The system would grant the memory, and kill the process hours later, as the buffer filled.
-        if self.backend.is_host and size > (free := available_memory()):
+        free = available_memory()
+        if on_host + for_frames > free:
             raise MemoryError(f"{needs}, and {free / 2**30:,.1f} GiB is free: use a smaller buffer_size")
+        self._budget = FrameBudget(self.capacity, free - on_host)
         try:
-            return self.schema.allocate(self.capacity, make=empty)
+            tables = {dtype: empty((self.capacity, width), dtype) for dtype, width in self._widths.items()}
         except MemoryError as error:
             raise MemoryError(f"{needs}: {error}") from None
+        self._steps = Steps(self.schema, tables)
+
+    def lay_out(self, images: str) -> None:
+        """Follow another rule for which arrays are images, if the buffer is still empty."""
+        observations = Observations.of(self._observation_space, images)
+        schema = self.schema
+        if self.added or observations.leaves == schema.observations.leaves:
+            return
+        self.schema = Schema(observations, schema.actions, schema.extras, schema.info_keys, self.relabels)
+        with selection.using(self.backend):
+            self._make_storage()
 
     def __len__(self) -> int:
         """How many transitions it holds now."""
@@ -122,6 +153,8 @@ class Replay:
             if is_on_backend or self.added + len(part) > self._written + self.capacity:
                 self._flush()
             self._note(part)
+            if self.frames:
+                part = self._store_frames(self.frames, part)
             self.added += len(part)
             if is_on_backend:
                 self._write(part)
@@ -132,6 +165,14 @@ class Replay:
 
     def _note(self, steps: Steps) -> None:
         """A subclass sees the steps that are about to be stored, with their infos."""
+
+    def _store_frames(self, frames: FrameStore, steps: Steps) -> Steps:
+        """Returns the steps without their pixels."""
+        self._budget.check(frames.nbytes, len(self))
+        frames.extend(np.asarray(steps.tables[PIXEL_TABLE]))
+        if (oldest := self.added + len(steps) - self.capacity) > 0:
+            frames.drop_before(oldest)
+        return Steps(self.schema, {dtype: steps.tables[dtype] for dtype in self._widths})
 
     def _flush(self) -> None:
         if self._pending:
@@ -175,7 +216,20 @@ class Replay:
             chains = Steps(self.schema, tables)
             if relabelled is not None:
                 self._label(chains, relabelled)
-            return Sample(chains, exists, slots, weights, gamma)
+            sample = Sample(chains, exists, slots[0], weights, gamma)
+            if self.frames:
+                sample.steps.tables[PIXEL_TABLE] = self._read_frames(self.frames, slots, sample.spans())
+            return sample
+
+    def _read_frames(self, frames: FrameStore, chain_slots: Tensor, spans: Array) -> Tensor:
+        """The pixels before each chain's first step, and after the last step that it spans."""
+        newest = self.added - 1
+        numbers = newest - (newest - chain_slots.numpy()) % self.capacity  # (n_step, count)
+        last_numbers = numbers[spans - 1, np.arange(len(spans))]
+        table = empty((len(spans), frames.width), PIXEL_TABLE)
+        with table.host_view() as rows:
+            frames.read(numbers[0], last_numbers, rows)
+        return table
 
     def prioritize(self, slots: Tensor, errors: Tensor) -> None:
         """Give sampled transitions their new errors, if the buffer is prioritised. It can be recorded."""
@@ -202,7 +256,7 @@ class Replay:
             chain_slots = slots[None]
             exists = ones((1, count), "bool")
         chains = self._steps.select(chain_slots)  # (n_step, count)
-        return chains.tables, exists, slots, weights, self._relabel(chains, chain_slots)
+        return chains.tables, exists, chain_slots, weights, self._relabel(chains, chain_slots)
 
     def _relabel(self, chains: Steps, slots: Tensor) -> Tensor | None:
         """A subclass gives steps new goals, in the recording, and returns what `_label` needs."""
@@ -231,10 +285,14 @@ class Replay:
         arrays["added"] = np.array(self.added)
         if self._episodes:
             arrays |= self._episodes.counters()
+        if self.frames:
+            arrays |= state.prefixed("frames", self.frames.checkpoint())
         return arrays
 
     def restore(self, arrays: state.StateDict) -> None:
         """Take a checkpoint's contents, in place of its own."""
+        if self.frames:
+            self.frames.restore(state.under("frames", arrays), numbers_in(arrays))
         self._pending.clear()
         if self._priorities:
             self._priorities.tree.masses[...] = 0
@@ -248,10 +306,23 @@ class Replay:
             self._priorities.tree.rebuild()
 
     def steps_in(self, arrays: state.StateDict) -> Steps:
-        """The steps in another buffer's checkpoint, oldest first."""
-        steps = self.schema.read(state.under("steps", arrays))
+        """The steps in another buffer's checkpoint, oldest first, without the pixels in its `frames`."""
+        steps = read_without_frames(self.schema, state.under("steps", arrays))
         steps.infos = self._infos_in(arrays, len(steps))
         return steps.select(np.roll(np.arange(len(steps)), -int(arrays["added"])))
 
     def _infos_in(self, arrays: state.StateDict, count: int) -> list[dict[str, Any]] | None:
         return None
+
+
+def numbers_in(arrays: state.StateDict) -> range:
+    """The numbers of the transitions in a buffer's checkpoint."""
+    added = int(arrays["added"])
+    return range(added - len(arrays["steps.float32"]), added)
+
+
+def read_without_frames(schema: Schema, tables: state.StateDict) -> Steps:
+    no_pixels = np.empty((0, schema.widths.get(PIXEL_TABLE, 0)), PIXEL_TABLE)
+    steps = schema.read(tables | {PIXEL_TABLE: no_pixels})
+    steps.tables.pop(PIXEL_TABLE, None)
+    return steps
