@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
 import gymnasium
@@ -67,16 +67,22 @@ class Options:
                     f"{name} needs ale-py's single environment: name it as ale_py:ALE/Pong-v5, and set "
                     "image_size, grayscale and frame_stack"
                 )
-            raise unknown("Atari argument", name, names)
+            raise unknown("Atari argument", name, [*names, "seed_each_game"])
         return cls(**arguments)
 
 
 class AtariCopies:
-    """Copies of a game, stepped in ALE's own threads. A seed decides each game."""
+    """Copies of a game, stepped in ALE's own threads.
+
+    A seed decides each game. But to take a seed ALE reloads the cartridge, which is as slow as hundreds of
+    steps. Without `reseeds`, each copy takes only its first seed, and its later games follow from that.
+    """
 
     seeds_each_episode = True
 
-    def __init__(self, game: str, options: Options, count: int, threads: int = 1) -> None:
+    def __init__(
+        self, game: str, options: Options, count: int, threads: int = 1, reseeds: bool = True
+    ) -> None:
         from ale_py.vector_env import AtariVectorEnv
 
         self._emulators: Any = AtariVectorEnv(
@@ -87,6 +93,7 @@ class AtariCopies:
         self.envs: Sequence[Any] = [self]
         self.observations: list[Any] = [None] * count
         self.lives = [0] * count
+        self._reseeds = reseeds
         self._actions: Sequence[Any] = []
         self._blank_frames: dict[int, int] = {}  # in the stack of each copy whose game has just begun
 
@@ -96,11 +103,12 @@ class AtariCopies:
 
     def reset(self, seeds: Mapping[int, int]) -> None:
         count = len(self.observations)
-        if self.observations[0] is None:  # ALE's first reset must be of every copy
+        is_first = self.observations[0] is None
+        if is_first:  # ALE's first reset must be of every copy
             seeds = dict.fromkeys(range(count), 0) | dict(seeds)
         chosen = sorted(seeds)
         stacks, infos = self._emulators.reset(
-            seed=np.array([seeds[index] % _SEEDS for index in chosen]),
+            seed=np.array([seeds[index] % _SEEDS for index in chosen]) if is_first or self._reseeds else None,
             options={"reset_mask": np.isin(range(count), chosen)} if len(chosen) < count else None,
         )
         for index in chosen:
@@ -160,7 +168,11 @@ class AtariCopies:
 class AtariGame(gymnasium.Env[Any, Any]):
     """One copy of a game. With a `render_mode`, a second emulator plays along to draw it in colour."""
 
-    def __init__(self, env_id: str, render_mode: str | None = None, **arguments: Any) -> None:
+    def __init__(
+        self, env_id: str, render_mode: str | None = None, seed_each_game: bool = True, **arguments: Any
+    ) -> None:
+        if not isinstance(seed_each_game, bool):
+            raise TypeError(f"seed_each_game must be true or false, got {seed_each_game!r}")
         if render_mode not in (None, "rgb_array"):
             raise ValueError(f'render_mode must be "rgb_array" for an Atari game, got {render_mode!r}')
         registered = _registered(env_id)
@@ -168,6 +180,7 @@ class AtariGame(gymnasium.Env[Any, Any]):
         sticky = {"repeat_action_probability": registered.kwargs["repeat_action_probability"]}
         self.options = options = Options.of(sticky | arguments)
         self.render_mode = render_mode
+        self._seeds_each_game = seed_each_game
         self.metadata = {"render_modes": ["rgb_array"], "render_fps": _FRAMES_A_SECOND / options.frameskip}
         self.spec = EnvSpec(
             registered.id,
@@ -180,14 +193,15 @@ class AtariGame(gymnasium.Env[Any, Any]):
         self._player: AtariCopies | None = None
         self._painter: AtariCopies | None = None
         self._needs_reset = True
-        sample = self.copies(1)
+        sample = AtariCopies(self.game, options, 1)
         self.observation_space = sample.observation_space
         self.action_space = gymnasium.spaces.Discrete(len(sample.action_names))
         self._action_names = sample.action_names
         sample.close()
 
     def copies(self, count: int, threads: int = 1) -> AtariCopies:
-        return AtariCopies(self.game, self.options, count, threads)
+        """For training."""
+        return AtariCopies(self.game, self.options, count, threads, self._seeds_each_game)
 
     def get_action_meanings(self) -> list[str]:
         return list(self._action_names)
@@ -195,10 +209,10 @@ class AtariGame(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         if self._player is None:
-            self._player = self.copies(1)
+            self._player = AtariCopies(self.game, self.options, 1)
             if self.render_mode:
-                screen = {"img_height": 210, "img_width": 160, "grayscale": False, "stack_num": 1}
-                self._painter = AtariCopies(self.game, Options(**asdict(self.options) | screen), 1)
+                screen = replace(self.options, img_height=210, img_width=160, grayscale=False, stack_num=1)
+                self._painter = AtariCopies(self.game, screen, 1)
         seeds = {0: int(self.np_random.integers(_SEEDS)) if seed is None else seed}
         self._player.reset(seeds)
         if self._painter:
@@ -231,7 +245,7 @@ class SeparateGames:
     def __init__(self, env: AtariGame, seeds: range) -> None:
         self._seeds = seeds
         count = min(len(seeds), _MOST_EVALUATED_AT_ONCE)
-        self._games = {index: env.copies(1) for index in range(count)}
+        self._games = {index: AtariCopies(env.game, env.options, 1) for index in range(count)}
         self.envs: Sequence[Any] = [env]
         self.observations: list[Any] = [None] * count
 

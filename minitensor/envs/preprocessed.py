@@ -83,7 +83,8 @@ class PreprocessedVectorEnv(VectorWrapper):
 
     def _batch(self) -> Any:
         space = self.single_observation_space
-        return concatenate(space, self._latest, create_empty_array(space, self.num_envs))
+        batch: Any = create_empty_array(space, self.num_envs)
+        return concatenate(space, self._latest, batch)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         is_reset = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
@@ -100,7 +101,7 @@ class PreprocessedVectorEnv(VectorWrapper):
         begins = ends if self._mode is AutoresetMode.SAME_STEP else self._has_ended
         if "final_obs" in infos:
             finals = np.full(self.num_envs, None, object)
-            for index in np.flatnonzero(ends):
+            for index in np.flatnonzero(ends).tolist():
                 finals[index] = self.preprocess(infos["final_obs"][index], self._latest[index])
             infos = {**infos, "final_obs": finals}
         for index, raw in enumerate(iterate(self.env.observation_space, batch)):
