@@ -29,6 +29,10 @@ docs: $(VENV)/.installed-docs
 bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/cpu.py
 	$(BIN)/python benchmarks/large.py
+	$(BIN)/python benchmarks/eager.py
+	$(BIN)/python benchmarks/convolution.py
+	$(BIN)/python benchmarks/recurrent.py
+	$(BIN)/python benchmarks/nature_cnn.py
 	$(BIN)/python benchmarks/contention.py
 	$(BIN)/python benchmarks/algorithms.py
 	$(BIN)/python benchmarks/scores.py
