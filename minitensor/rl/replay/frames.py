@@ -115,11 +115,12 @@ class FrameStore:
             if last != first:
                 numbers = (*numbers[:half], *self._numbers(last)[half:])
             target = row.data
-            frames: dict[tuple[int, int], bytes] = {}  # so that a shared frame is decompressed once
+            frames: dict[int, bytes] = {}  # so that a shared frame is decompressed once
             for number, size, columns in zip(numbers, self._sizes, self._columns, strict=True):
-                if (number, size) not in frames:
-                    frames[number, size] = decompress(self._frames[number], size)
-                target[columns] = frames[number, size]
+                frame = frames.get(number, b"")
+                if len(frame) != size:
+                    frame = frames[number] = decompress(self._frames[number], size)
+                target[columns] = frame
 
     # Saving
 

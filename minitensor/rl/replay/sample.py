@@ -92,12 +92,12 @@ class Sample:
         goes_on = exists & (self.terminated == 0)
         terminated = later["terminated"][:, None]
         self.reward += goes_on * self.discount * later["reward"][:, None]
-        self.steps["next_observation"] = where(
-            goes_on, later["next_observation"], self.steps["next_observation"]
-        )
-        images = later.schema.observations.images
-        if images and images.dtype == "float32":  # the buffer fetches bytes afterwards, by `spans`
-            self.steps["next_pixels"] = where(goes_on, later["next_pixels"], self.steps["next_pixels"])
+        layout = later.schema.observations
+        fields = ["next_observation"] if layout.width else []
+        if layout.images and layout.images.dtype == "float32":  # the buffer reads bytes later, by `spans`
+            fields.append("next_pixels")
+        for name in fields:
+            self.steps[name] = where(goes_on, later[name], self.steps[name])
         self._went_on.append(goes_on)
         self.terminated[...] = where(goes_on, terminated, self.terminated)
         self.discount = where(goes_on, self.discount * gamma * (1 - terminated), self.discount)
