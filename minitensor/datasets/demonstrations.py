@@ -91,6 +91,10 @@ def _steps_of(episode: Mapping[str, Any], schema: Schema) -> Steps:
     steps = schema.allocate(count, make=np.zeros)
     steps["observation"] = observations[:-1]
     steps["next_observation"] = observations[1:]
+    if images := schema.observations.images:
+        pixels = images.encode(episode["observations"], (count + 1,))
+        steps["pixels"] = pixels[:-1]
+        steps["next_pixels"] = pixels[1:]
     steps["action"] = actions.clip(-1, 1) if isinstance(schema.actions, BoxActions) else actions
     steps["reward"] = np.reshape(episode["rewards"], count)
     steps["terminated"] = np.reshape(episode["terminations"], count)

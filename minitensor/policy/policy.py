@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from minitensor import state
 from minitensor.backends import selection
-from minitensor.backends.dtypes import FLOAT32
+from minitensor.backends.dtypes import FLOAT32, DType
 from minitensor.capture import Captured
+from minitensor.functions import zeros
 from minitensor.policy import batching, trace_format
 from minitensor.policy.trace import Trace, record
 from minitensor.spaces.actions import Actions, actions_described, actions_of
@@ -17,6 +20,18 @@ from minitensor.tensor import Tensor
 
 _MOST_RECORDINGS = 4
 _MOST_RECORDED_ROWS = 1024
+
+
+def _inputs(observations: Observations) -> list[tuple[tuple[int], DType]]:
+    """A row of each input of a policy's trace: the vector, then the pixels, where there are any."""
+    images = observations.images
+    rows = [((observations.width,), FLOAT32), ((images.size,), np.dtype(images.dtype))]
+    return [(shape, dtype) for shape, dtype in rows if shape[0]]
+
+
+def trace_inputs(vectors: Any, pixels: Any) -> list[Any]:
+    """Encoded observations, as a policy's trace takes them."""
+    return [rows for rows in (vectors, pixels) if rows is not None and rows.shape[1]]
 
 
 class Policy:
@@ -30,10 +45,12 @@ class Policy:
         self, observations: Observations, actions: Actions, trace: Trace, compile: bool = False
     ) -> None:
         shapes = [view.shape for view in trace.inputs], [view.shape for view in trace.outputs]
-        expected = [(1, observations.width)], [(1, actions.width)]
-        if shapes != expected or trace.inputs[0].dtype != FLOAT32:
+        inputs = _inputs(observations)
+        expected = [(1, *shape) for shape, _ in inputs], [(1, actions.width)]
+        dtypes = [dtype for _, dtype in inputs]
+        if shapes != expected or [view.dtype for view in trace.inputs] != dtypes:
             raise ValueError(
-                f"a policy for these spaces maps float32 {expected[0]} to {expected[1]}, "
+                f"a policy for these spaces maps {' and '.join(map(str, dtypes))} {expected[0]} to {expected[1]}, "
                 f"not {shapes[0]} to {shapes[1]}"
             )
         self.observations = observations
@@ -48,19 +65,21 @@ class Policy:
         self._replay = Captured(self._encoded_actions, self._backend)
 
     @classmethod
-    def traced(
-        cls, observations: Observations, actions: Actions, function: Callable[[Tensor], Tensor]
-    ) -> Policy:
+    def traced(cls, observations: Observations, actions: Actions, function: Callable[..., Tensor]) -> Policy:
         """What `function` computes now: (batch, observations.width) to (batch, actions.width).
 
-        The function is recorded on the current backend, and never run. The tensors that it reads are copied.
+        If there are images, their pixels are its second argument. The function is recorded on the current
+        backend, and never run. The tensors that it reads are copied.
         """
-        row = (observations.width,), FLOAT32
-        trace = record(lambda vectors: [function(vectors).reshape(1, actions.width)], row)
-        return cls(observations, actions, trace)
 
-    def _encoded_actions(self, vectors: Tensor) -> Tensor:
-        return batching.run(self._placed_trace, vectors)[0]
+        def outputs(*inputs: Tensor) -> list[Tensor]:
+            arguments = inputs if observations.width else (zeros((1, 0)), *inputs)
+            return [function(*arguments).reshape(1, actions.width)]
+
+        return cls(observations, actions, record(outputs, *_inputs(observations)))
+
+    def _encoded_actions(self, *inputs: Tensor) -> Tensor:
+        return batching.run(self._placed_trace, *inputs)[0]
 
     def _is_worth_recording(self, count: int) -> bool:
         """A recording holds on to its memory, so only the first few small sizes of batch get one."""
@@ -70,14 +89,14 @@ class Policy:
 
     def __call__(self, observation: Any) -> Any:
         """An action in the action space, or a batch of actions for a batch of observations."""
-        vectors = self.observations.encode(observation)
-        rows: Any = vectors.reshape(-1, self.observations.width)
-        if self._compile or self._is_worth_recording(len(rows)):
-            encoded = self._replay(rows).numpy()
+        vectors, pixels, batch = self.observations.encode_rows(observation)
+        inputs = [vectors] if pixels is None else trace_inputs(vectors, pixels)
+        if self._compile or self._is_worth_recording(len(vectors)):
+            encoded = self._replay(*inputs).numpy()  # type: ignore[arg-type]
         else:
             with selection.using(self._backend):
-                encoded = self._encoded_actions(Tensor(rows)).numpy()
-        return self.actions.decode(encoded.reshape(*vectors.shape[:-1], self.actions.width))
+                encoded = self._encoded_actions(*map(Tensor, inputs)).numpy()
+        return self.actions.decode(encoded.reshape(*batch, self.actions.width))
 
     def describe(self) -> tuple[dict[str, Any], state.StateDict]:
         """The policy as JSON, and its constants by name."""

@@ -12,9 +12,10 @@ from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
 from minitensor.config.live import LiveSettings
-from minitensor.functions import concat, where
+from minitensor.functions import concat, where, zeros
 from minitensor.nn.layer import Layer
 from minitensor.random import drawing_from, new_stream, rand
+from minitensor.rl.encoder import ImageEncoder, side_by_side
 from minitensor.rl.weights import copied_to, tensors_of
 from minitensor.spaces.normalizer import NetworkInput
 from minitensor.spaces.schema import Schema
@@ -30,6 +31,7 @@ class Owner(Protocol):
     own_backend: Backend
     schema: Schema
     input_normalizer: NetworkInput
+    image_encoder: ImageEncoder | None
 
     @property
     def settings(self) -> Any: ...
@@ -47,6 +49,7 @@ class Actor(ABC):
         """The network that it was made with."""
         self.actions = agent.schema.actions
         """The agent's `actions`."""
+        self.image_encoder = agent.image_encoder
         self.epsilon: float | None = None  # the chance of a uniformly random action, if it ever takes one
         self._extras = agent.schema.extras
         self._normalizer = agent.input_normalizer
@@ -76,10 +79,32 @@ class Actor(ABC):
         it returns (actions, extras) when it explores. Without `explore` it draws no random numbers.
         """
 
-    def act(self, observation: Tensor, explore: bool, epsilon: float | None = None) -> Tensor:
+    def network_input(self, vectors: Tensor, pixels: Tensor | None = None, first_row: int = 0) -> Tensor:
+        """Any images' features, then the normalised vectors.
+
+        A worker has pixels only for its own rows, from `first_row` on. The other rows' features are 0.
+        """
+        normalized = self._normalizer(vectors)
+        if self.image_encoder is None:
+            return normalized
+        features = self.image_encoder.predict(pixels)
+        if len(features) < len(vectors):
+            own_features = features
+            features = zeros((len(vectors), self.image_encoder.width))
+            features[first_row : first_row + len(own_features)] = own_features
+        return side_by_side(features, normalized)
+
+    def act(
+        self,
+        observation: Tensor,
+        explore: bool,
+        epsilon: float | None = None,
+        pixels: Tensor | None = None,
+        first_row: int = 0,
+    ) -> Tensor:
         """From encoded observations to actions. If it explores, the extras follow in further columns."""
         with drawing_from(self._stream):
-            choice = self.choose(self._normalizer(observation), explore)
+            choice = self.choose(self.network_input(observation, pixels, first_row), explore)
             action, extras = choice if isinstance(choice, tuple) else (choice, {})
             self._check("actions", action, (len(observation), self.actions.width))
             if not explore:
@@ -96,9 +121,12 @@ class Actor(ABC):
             given = f"shape {value.shape}" if isinstance(value, Tensor) else repr(value)
             raise ValueError(f"{type(self).__name__}.choose() must give {what} of shape {shape}, got {given}")
 
-    def __call__(self, observations: Array, explore: bool = True) -> Array:
+    def __call__(
+        self, observations: Array, explore: bool = True, pixels: Array | None = None, first_row: int = 0
+    ) -> Array:
         """`act` on NumPy arrays, as a recording."""
-        return self._recorded_act(observations, explore, self.epsilon).numpy()  # type: ignore[arg-type]
+        images = () if pixels is None else (pixels, first_row)
+        return self._recorded_act(observations, explore, self.epsilon, *images).numpy()  # type: ignore[arg-type]
 
     # What a runner needs, to act in another process
 

@@ -20,14 +20,17 @@ from minitensor import state
 from minitensor.backends import selection
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import Array
+from minitensor.config.encoder import EncoderSettings
 from minitensor.config.live import LiveSettings, changed, tunable_names
 from minitensor.config.settings import Settings, check_names, setting
 from minitensor.datasets.demonstrations import read_steps
 from minitensor.envs.steps import StepWriter
-from minitensor.functions import zeros
+from minitensor.functions import zeros, zeros_like
 from minitensor.nn.activations import ACTIVATION_NAMES
+from minitensor.nn.bookkeeping import reporting_input_gradients
 from minitensor.nn.layer import Layer
 from minitensor.nn.sequential import MLP
+from minitensor.nn.tangents import Moves
 from minitensor.optim.adam import Adam
 from minitensor.optim.clipping import clip_grad_norm
 from minitensor.optim.groups import ParameterGroup, Params
@@ -37,7 +40,9 @@ from minitensor.policy.policy import Policy
 from minitensor.random import drawing_from, new_stream, randint
 from minitensor.rl.actor import Actor
 from minitensor.rl.batch import Batch, Losses
-from minitensor.rl.networks import Network, checked_network
+from minitensor.rl.encoder import Encoder, ImageEncoder
+from minitensor.rl.encoder_pass import EncoderPass
+from minitensor.rl.networks import Network, checked_network, takes
 from minitensor.rl.shard import current_shard
 from minitensor.rl.weights import copied_to, is_running_statistic, tensors_of
 from minitensor.spaces.actions import actions_of
@@ -51,7 +56,7 @@ _LAST_LR_SHARE = 0.02  # not 0, so that a run which is made longer still learns
 
 
 @dataclass(frozen=True)
-class AgentSettings(Settings):
+class AgentSettings(EncoderSettings):
     gamma: float = setting(0.99, "discount for each step", "[0, 1)", tunable=True)
     hidden: tuple[int, ...] = setting((128, 128), "widths of the hidden layers in each network", 1)
     activation: str = setting("relu", "of the hidden layers", ACTIVATION_NAMES)
@@ -99,6 +104,7 @@ class Agent(ABC):
     preset_tables: ClassVar[tuple[str, ...]] = ()
     needs_steps: ClassVar[bool] = True  # false if it learns from a dataset alone
     stores_raw_actions: ClassVar[bool] = False  # as the actor drew them, before they were clipped
+    adam_options: ClassVar[dict[str, Any]] = {}  # of its optimisers, the image encoder's among them
     counter_names: ClassVar[tuple[str, ...]] = ("steps", "updates")
 
     def __init__(
@@ -108,6 +114,7 @@ class Agent(ABC):
         *,
         actor: Network | None = None,
         critic: Network | None = None,
+        encoder: Encoder | None = None,
         seed: int | None = None,
         **settings: Any,
     ) -> None:
@@ -118,7 +125,6 @@ class Agent(ABC):
         self._settings = LiveSettings(self.settings_type(**settings))
         self._stream = new_stream(seed)
 
-        observations = Observations.of(observation_space)
         self.actions = actions_of(action_space)
         """The action space, as networks see it.
 
@@ -130,6 +136,7 @@ class Agent(ABC):
                 f"{name} needs {' or '.join(self.action_spaces)} actions, and the action space is "
                 f"{action_space!r}. PPO takes it"
             )
+        observations = self._lay_out(observation_space, [actor, critic], encoder)
         self.schema = Schema(observations, self.actions, self.extras, self.info_keys)
         self.step_writer = StepWriter(self.schema)
         clip = self.settings.input_clip if self.settings.normalize_inputs else float(np.finfo(np.float32).max)
@@ -137,7 +144,10 @@ class Agent(ABC):
             observations, clip, self.settings.min_std, self.settings.relative_goal
         )
         self.input_size = self.input_normalizer.width
-        """The width of a normalised observation."""
+        """The width of an observation as networks see it: any images' features, then the normalised rest."""
+        self.image_encoder: ImageEncoder | None = None
+        """The network that turns the observation's images into features, or None if it has no images."""
+        self._encoder_pass: EncoderPass | None = None  # while `learn` runs
         self.action_size = self.schema.actions.width
         """The width of an action. Box actions lie in [−1, 1], and others are indices from 0."""
 
@@ -156,6 +166,8 @@ class Agent(ABC):
         self._check_roles(networks)
         earlier_attributes = set(vars(self))
         with self.own_context():
+            if observations.images:
+                self._build_encoder(ImageEncoder(observations.images, self.settings, encoder))
             self._make_storage()
             self.build(**networks)
             self._actor = self.make_actor()
@@ -165,6 +177,25 @@ class Agent(ABC):
         self._batch_norm_statistics = [tensors[name] for name in tensors if is_running_statistic(name)]
         self.behavior = self._actor
         """The `Actor` that explores. It may be a copy on another backend."""
+
+    def _lay_out(
+        self, space: Any, networks: Sequence[Network | None], encoder: Encoder | None
+    ) -> Observations:
+        """Images are flattened for a user's network that was built for the flattened observation."""
+        observations = Observations.of(space, self.settings.images)
+        if encoder is not None and not observations.images:
+            raise ValueError(
+                f"an encoder was given, but with images={self.settings.images!r} there is no image in "
+                f"{observations.summary()}. Set images to 'channels_first' or 'channels_last'"
+            )
+        if encoder is not None or not observations.images or self.settings.images != "auto":
+            return observations
+        flattened = Observations.of(space)
+        width = NetworkInput(flattened, 1, 1, self.settings.relative_goal).width
+        if any(takes(network, width) or takes(network, width + self.actions.width) for network in networks):
+            self._settings.update(dataclasses.replace(self.settings, images="off"))
+            return flattened
+        return observations
 
     def _check_roles(self, networks: Mapping[str, Network]) -> None:
         for role in networks:
@@ -236,6 +267,55 @@ class Agent(ABC):
         with selection.using(self.own_backend), drawing_from(self._stream):
             yield
 
+    # Images
+
+    def _build_encoder(self, encoder: ImageEncoder) -> None:
+        self.image_encoder = encoder
+        self.input_size += encoder.width
+        if parameters := encoder.parameters():
+            self.image_optimizer = self.adam(parameters, "encoder_lr", **self.adam_options)
+
+    def encoder_weight(self, network: Layer, inputs: Tensor) -> float:
+        """How much a network's loss counts in the image encoder's. With 0 it leaves the encoder alone."""
+        return 1.0
+
+    @contextmanager
+    def _training_encoder(
+        self, vectors: Tensor, pixels: Tensor | None, warns: bool = True
+    ) -> Iterator[Tensor]:
+        """Gives the observation for `learn`. Afterwards the encoder steps along its networks' gradients."""
+        if self.image_encoder is None or pixels is None:
+            yield vectors
+            return
+        self._encoder_pass = EncoderPass(self.image_encoder, pixels, vectors, self.encoder_weight)
+        try:
+            with reporting_input_gradients(self._encoder_pass.add_gradient):
+                yield self._encoder_pass.observation
+            if self.encoder_parameters() and self.compute_encoder_gradient():
+                max_norm = getattr(self.settings, "max_grad_norm", None)
+                self.apply_gradients(self.image_optimizer, max_norm=max_norm)
+            if warns and not self._encoder_pass.is_reached:
+                warnings.warn(
+                    f"the image encoder learns nothing from {type(self).__name__}.learn(): it trains no "
+                    "network whose input is batch.observation, alone or joined with other tensors",
+                    stacklevel=2,
+                )
+        finally:
+            self._encoder_pass = None
+
+    # An algorithm that steps the encoder itself, as TRPO does, uses these. They also work without images.
+
+    def encoder_parameters(self) -> list[Parameter]:
+        return self.image_encoder.parameters() if self.image_encoder else []
+
+    def compute_encoder_gradient(self) -> bool:
+        """Backpropagate the networks' input gradients so far. Returns whether there were any."""
+        return self._encoder_pass is not None and self._encoder_pass.compute_gradient()
+
+    def observation_tangent(self, observation: Tensor, moves: Moves) -> Tensor:
+        """How the batch's observation changes as the encoder's parameters move."""
+        return self._encoder_pass.tangent(moves) if self._encoder_pass else zeros_like(observation)
+
     # Settings
 
     @property
@@ -286,11 +366,11 @@ class Agent(ABC):
 
     def act(self, observation: Any, explore: bool = True) -> Any:
         """An action for the environment's own observation, or a batch of actions for a batch of them."""
-        encoded = self.schema.observations.encode(observation)
+        vectors, pixels, batch = self.schema.observations.encode_rows(observation)
         self.behavior.epsilon = self.random_action_chance()
-        self.last_choice = self.behavior(encoded.reshape(-1, encoded.shape[-1]), bool(explore))
+        self.last_choice = self.behavior(vectors, bool(explore), pixels=pixels)
         actions = self.last_choice[:, : self.action_size]
-        return self.schema.actions.decode(actions.reshape(*encoded.shape[:-1], self.action_size))
+        return self.schema.actions.decode(actions.reshape(*batch, self.action_size))
 
     def random_action_chance(self) -> float | None:
         """The chance of a uniformly random action now, or None if the agent never takes one."""
@@ -306,10 +386,12 @@ class Agent(ABC):
 
     def policy(self) -> Policy:
         """A copy of the deterministic policy as it is now, to call or to `save`."""
+
+        def act(vectors: Tensor, pixels: Tensor | None = None) -> Tensor:
+            return self._actor.act(vectors, False, None, pixels)
+
         with selection.using(self.own_backend):
-            return Policy.traced(
-                self.schema.observations, self.schema.actions, lambda x: self._actor.act(x, False)
-            )
+            return Policy.traced(self.schema.observations, self.schema.actions, act)
 
     def observe(
         self,
@@ -345,7 +427,9 @@ class Agent(ABC):
             self._keep_demonstrations(steps)
             if self.settings.normalize_inputs and not self.updates:
                 self.input_normalizer.update(Tensor(steps["observation"]))
-        checksum = zlib.crc32(steps.tables["float32"].tobytes())
+        checksum = 0
+        for table in steps.tables.values():
+            checksum = zlib.crc32(table.data, checksum)
         self.dataset_digest = f"{len(steps):,} steps, checksum {checksum:08x}"
 
     def _keep_demonstrations(self, steps: Steps) -> None:

@@ -36,6 +36,17 @@ def checked_network(role: str, network: Network, inputs: int, outputs: int) -> L
     return layer
 
 
+def takes(network: Network | None, inputs: int) -> bool:
+    """Whether it is a network already, and one for that many inputs."""
+    if not isinstance(network, Layer):
+        return False
+    try:
+        network.predict(zeros((2, inputs)))
+    except (ValueError, TypeError):
+        return False
+    return True
+
+
 def ends_in_tanh(network: Layer, inputs: int) -> bool:
     """This reads a recording of the network, so that a custom layer's tanh counts too."""
     with recording.record(selection.current()) as recorded:
@@ -138,12 +149,14 @@ class DistanceCritic(Layer):
         return -(self.gap * self.gap).sum(axis=1, keepdims=True)  # (batch, 1)
 
     def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
-        """Only the action's columns are filled in. The others are not used, and would cost g's pass."""
+        """Without `parameters` only the action's columns are right, since the others would cost g's pass."""
         d_gap = self.gap * (-2 * dy)  # (batch, embedding)
-        d_action = self.of_action.compute_gradient(d_gap, parameters)[:, self._states :]
+        through_f = self.of_action.compute_gradient(d_gap, parameters)  # (batch, states + actions)
+        d_inputs = zeros((len(dy), self._inputs), dy.dtype)
         if parameters:
-            self.of_goal.compute_gradient(-d_gap)
-        return concat([zeros((len(dy), self._inputs), dy.dtype), d_action], axis=1)
+            d_inputs[:, : self._states] = through_f[:, : self._states]
+            d_inputs = d_inputs + self.of_goal.compute_gradient(-d_gap)
+        return concat([d_inputs, through_f[:, self._states :]], axis=1)
 
 
 class NoisyLinear(Layer):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -18,6 +18,7 @@ from minitensor.parameter import Parameter
 from minitensor.rl.agent import Agent, AgentSettings, Task
 from minitensor.rl.batch import Batch
 from minitensor.rl.cpu_actor import CpuActor
+from minitensor.rl.encoder import Encoder, ImageEncoder, side_by_side
 from minitensor.rl.networks import Network
 from minitensor.rl.replay.ring import Replay
 from minitensor.rl.replay.sample import Sample
@@ -27,6 +28,8 @@ from minitensor.spaces.schema import Schema, Steps
 from minitensor.tensor import Tensor, apply
 
 _BUFFER_ARGUMENTS = {"buffer_size": "capacity", "n_step": "n_step", "prioritized": "prioritized"}
+_PIXEL_FIELDS = ("pixels", "next_pixels")
+_MOST_DRAWN_PIXEL_BYTES = 2**23
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class OffPolicyAgent(Agent):
         *,
         actor: Network | None = None,
         critic: Network | None = None,
+        encoder: Encoder | None = None,
         seed: int | None = None,
         **settings: Any,
     ) -> None:
@@ -102,9 +106,11 @@ class OffPolicyAgent(Agent):
         self._spaces = (observation_space, action_space)
         self._targets: list[tuple[Layer, Layer, str]] = []  # a target, its network, and its polyak setting
         self._target_state: list[tuple[Tensor, Tensor]] = []  # a target's untrained tensor, and its network's
-        super().__init__(observation_space, action_space, actor=actor, critic=critic, seed=seed, **settings)
+        self._encode_online: Callable[[Tensor], Tensor] | None = None  # while `learn` runs on images
+        networks: dict[str, Any] = {"actor": actor, "critic": critic, "encoder": encoder}
+        super().__init__(observation_space, action_space, seed=seed, **networks, **settings)
         if replay is None:
-            options = {**self._own_fields(), **self.replay_defaults}
+            options = {**self._own_fields(), **self.replay_defaults, "images": self.settings.images}
             replay = Replay(observation_space, action_space, seed=seed, **options)
         self._use(replay)
         self._cpu_actor = CpuActor(self._actor, self._metrics) if self.settings.act_on_cpu else None
@@ -123,6 +129,7 @@ class OffPolicyAgent(Agent):
         settings = ReplaySettings.among(values)
         capacity = min(current_shard().part("buffer_size", settings.buffer_size), task.steps)
         options = {"capacity": capacity, "seed": task.seed, "envs": task.envs, **cls._own_fields()}
+        options["images"] = values.get("images", cls.settings_type.images)
         replay = make_replay(task.spaces, task.goal_functions, settings, **options)
         agent = super().for_run(task, values, replay, **networks)
         assert isinstance(agent, OffPolicyAgent)
@@ -136,9 +143,12 @@ class OffPolicyAgent(Agent):
         if not isinstance(replay, Replay):
             raise TypeError(f"replay must be a Replay or a HindsightReplay, got {type(replay).__name__}")
 
+        replay.lay_out(self.settings.images)
+
         def traits(schema: Schema, backend: str) -> list[str]:
+            images = f"the images {[leaf.planes for leaf in schema.observations.images.leaves]}"
             own_fields = f"extras={schema.extras} and info_keys={schema.info_keys}"
-            return [schema.observations.summary(), schema.actions.summary(), own_fields, backend]
+            return [schema.observations.summary(), schema.actions.summary(), images, own_fields, backend]
 
         for ours, theirs in zip(
             traits(self.schema, f"the backend {self.own_backend.name!r}"),
@@ -154,11 +164,18 @@ class OffPolicyAgent(Agent):
 
     def _make_storage(self) -> None:
         """The buffer samples and labels many batches at a time, and a recording then uses them one by one."""
-        shape = (self.settings.batches_per_draw, self.shard.part("batch_size", self.settings.batch_size))
-        widths = {"observation": self.input_size, "next_observation": self.input_size}
+        images = self.schema.observations.images
+        batches = self.settings.batches_per_draw
+        if images:
+            batch_bytes = 2 * self.settings.batch_size * images.size * np.dtype(images.dtype).itemsize
+            batches = min(batches, max(_MOST_DRAWN_PIXEL_BYTES // batch_bytes, 1))
+        shape = (batches, self.shard.part("batch_size", self.settings.batch_size))
+        widths = dict.fromkeys(("observation", "next_observation"), self.input_normalizer.width)
         widths |= {"action": self.action_size, "reward": 1, "discount": 1, "weight": 1}
         widths |= dict(self.extras) | dict.fromkeys(self.info_keys, 1)
         self._drawn = {name: zeros((*shape, width)) for name, width in widths.items()}
+        if images:
+            self._drawn |= {name: zeros((*shape, images.size), images.dtype) for name in _PIXEL_FIELDS}
         self._drawn_slots = zeros(shape, "int64")
         self._batch_slots: Tensor | None = None  # of the drawn batch that `learn` is working on
         self._next_batch = zeros((), "int64")
@@ -171,6 +188,18 @@ class OffPolicyAgent(Agent):
         self._recorded_stage = Captured(self._stage, self.own_backend)
         self._recorded_learn = Captured(self._learn_from_next_batch, self.own_backend)
         self._recorded_move_targets = Captured(self.move_targets, self.own_backend)
+
+    def _build_encoder(self, encoder: ImageEncoder) -> None:
+        super()._build_encoder(encoder)
+        self.target_image_encoder = self.make_target(encoder)
+
+    def encoder_weight(self, network: Layer, inputs: Tensor) -> float:
+        """With Box actions only a critic trains it, as in SAC-AE (Yarats et al., 2019).
+
+        A critic is known by its input, which has the action beside the observation.
+        """
+        is_critic = inputs.shape[-1] > self.input_size
+        return 1.0 if is_critic or self.actions.space != "Box" else 0.0
 
     def method_name(self) -> str:
         return super().method_name() + ("+HER" if self.replay.relabels else "")
@@ -200,6 +229,13 @@ class OffPolicyAgent(Agent):
         for own, followed in self._target_state:
             own[...] = followed
 
+    def online(self, next_observation: Tensor) -> Tensor:
+        """`batch.next_observation`, for a network that is not a target.
+
+        In the batch, its images' features come from the encoder's target. Here they come from the encoder.
+        """
+        return self._encode_online(next_observation) if self._encode_online else next_observation
+
     def prioritize(self, errors: Tensor) -> None:
         """In `learn`, give each row of the batch its error.
 
@@ -216,7 +252,8 @@ class OffPolicyAgent(Agent):
         if self.extras or self.info_keys:
             raise TypeError(f"demonstrations lack the extras and info_keys that {self.method_name()} needs")
         self.own_rows = min(max(round(size * (1 - fraction)), 1), size - 1)
-        self._demonstrations = Replay(*self._spaces, capacity=len(demonstrations), n_step=self.replay.n_step)
+        options: dict[str, Any] = {"n_step": self.replay.n_step, "images": self.settings.images}
+        self._demonstrations = Replay(*self._spaces, capacity=len(demonstrations), **options)
         self._demonstrations.extend(demonstrations)
         self._batches_left = 0
         self._recorded_learn = Captured(self._learn_from_next_batch, self.own_backend)
@@ -295,19 +332,41 @@ class OffPolicyAgent(Agent):
         if not self.replay.prioritized:
             fields["weight"] = 1.0
         self._batch_slots = self._drawn_slots[self._next_batch]
+        pixels, next_pixels = (fields.pop(name, None) for name in _PIXEL_FIELDS)
         try:
-            with self.own_context():
+            with self.own_context(), self._training_encoder(fields["observation"], pixels) as observation:
+                fields["observation"] = observation
+                if next_pixels is not None:
+                    fields["next_observation"] = self._encode_next(fields["next_observation"], next_pixels)
                 self._record_losses(self._hook("learn", "batch")(Batch(**fields, actor_is_due=actor_is_due)))
         finally:
             self._batch_slots = None
+            self._encode_online = None
         self._next_batch += 1
         if moves_targets:
             self.move_targets()
 
+    def _encode_next(self, vectors: Tensor, pixels: Tensor) -> Tensor:
+        """The batch's `next_observation`. It also readies `online`."""
+        next_observation = side_by_side(self.target_image_encoder.predict(pixels), vectors)
+
+        def encode_online(given: Tensor) -> Tensor:
+            assert self.image_encoder is not None
+            if given is not next_observation:  # the algorithm made it, so its pixels are unknown
+                return given
+            return side_by_side(self.image_encoder.predict(pixels), vectors)
+
+        self._encode_online = encode_online
+        return next_observation
+
     def _draw_batches(self) -> None:
         batches, size = self._drawn_slots.shape
         sample = self.replay.sample(batches * self.own_rows, self.settings.gamma)
-        if self._counted < self.replay.added and self.settings.normalize_inputs:
+        if (
+            self._counted < self.replay.added
+            and self.settings.normalize_inputs
+            and self.input_normalizer.width
+        ):
             self.input_normalizer.update(self.replay.observations_since(self._counted), self.shard.moments)
         self._counted = self.replay.added
         self._stage_sample(sample, first_row=0)
@@ -318,7 +377,7 @@ class OffPolicyAgent(Agent):
 
     def _stage_sample(self, sample: Sample, first_row: int) -> None:
         self._recorded_stage(
-            sample.steps.tables["float32"],
+            {dtype: table for dtype, table in sample.steps.tables.items() if dtype != "float64"},
             {"discount": sample.discount, "weight": sample.weight},
             sample.slots,
             sample.first_reward,
@@ -326,10 +385,15 @@ class OffPolicyAgent(Agent):
         )
 
     def _stage(
-        self, table: Tensor, fields: dict[str, Tensor], slots: Tensor, rewards: Tensor, first_row: int
+        self,
+        tables: dict[str, Tensor],
+        fields: dict[str, Tensor],
+        slots: Tensor,
+        rewards: Tensor,
+        first_row: int,
     ) -> None:
         """Normalise a sample, and deal it out to the batches, from `first_row` on in each."""
-        steps = Steps(self.schema, {"float32": table})
+        steps = Steps(self.schema, tables)
         rows = slice(first_row, first_row + len(steps) // len(self._drawn_slots))
         for name, drawn in self._drawn.items():
             values = fields[name] if name in fields else steps[name]

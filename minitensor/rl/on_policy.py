@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,6 +20,8 @@ from minitensor.nn.linear import Linear
 from minitensor.nn.sequential import MLP
 from minitensor.rl.agent import Agent, AgentSettings
 from minitensor.rl.batch import Batch, Losses
+from minitensor.rl.encoder import side_by_side
+from minitensor.rl.rollout_features import RolloutFeatures
 from minitensor.spaces.schema import Steps
 from minitensor.tensor import Tensor
 
@@ -28,6 +32,13 @@ Learn = Callable[[Batch], Losses]
 @defaults(hidden=(64, 64), min_std=0.01)
 class OnPolicySettings(AgentSettings):
     rollout: int = setting(2048, "steps for each update, over all the copies of the environment", 1)
+
+
+def _goes_on(steps: Steps) -> Tensor:
+    """Whether each row is followed by the same episode's next step: (steps, 1)."""
+    is_same_copy = steps["copy"][1:] == steps["copy"][:-1]
+    is_cut = steps["begins"][1:] + steps["terminated"][:-1] + steps["truncated"][:-1]
+    return concat([is_same_copy & (is_cut == 0), zeros(1, "bool")])[:, None]
 
 
 class OnPolicyAgent(Agent):
@@ -52,6 +63,12 @@ class OnPolicyAgent(Agent):
         self._next_batch = zeros((), "int64")
         self._recorded_prepare = Captured(self._prepare_and_keep, self.own_backend)
         self._recorded_learn = Captured(self._learn_from_next_batch, self.own_backend)
+        self._recorded_single_pass = Captured(self._prepare_and_learn, self.own_backend)
+        self._recorded_goes_on = Captured(self._goes_on, self.own_backend)
+        self._features: RolloutFeatures | None = None
+        if self.image_encoder:
+            self._features = RolloutFeatures(self.image_encoder, self.rollout_steps, self.own_backend)
+        self._encodes_batches = False  # whether each batch's images are encoded anew, to train the encoder
 
     # What an algorithm defines
 
@@ -123,17 +140,31 @@ class OnPolicyAgent(Agent):
         # Rounded up to a power of two, since each value needs a recording of its own.
         longest = int(np.bincount(copies).max())
         longest = min(1 << (longest - 1).bit_length(), len(copies))
-        if not self._prepared:
-            self._allocate_prepared(longest)
-        self._recorded_prepare(by_copy, longest)  # type: ignore[arg-type]
-        self.learn_rollout()
+        self._learn_from_rollout(by_copy, longest)
 
         self.rollout_filled = 0
         self.updates += 1
         return self._named_losses(self._metrics.tolist())
 
-    def _prepare(self, by_copy: Tensor, longest: int) -> dict[str, Tensor]:
-        steps = self.rollout_steps.select(by_copy)
+    def _learn_from_rollout(self, by_copy: Any, longest: int) -> None:
+        if self._features:
+            goes_on = self._recorded_goes_on(by_copy).numpy()[:, 0]
+            self._features.encode("next_pixels", by_copy[~goes_on])
+            if type(self).learn_rollout is OnPolicyAgent.learn_rollout:
+                self._recorded_single_pass(by_copy, longest)
+                return
+            self._features.encode("pixels", by_copy)
+        if not self._prepared:
+            self._allocate_prepared(longest)
+        self._recorded_prepare(by_copy, longest)
+        self.learn_rollout()
+
+    def _goes_on(self, by_copy: Tensor) -> Tensor:
+        return _goes_on(self.rollout_steps.without_pixels().select(by_copy))
+
+    def _rollout_batch(self, by_copy: Tensor, longest: int) -> Batch:
+        """The argument of `prepare`, without the images' features."""
+        steps = self.rollout_steps.without_pixels().select(by_copy)
         # The normaliser moves first, so that the update starts from the policy that it is to improve.
         if self.settings.normalize_inputs:
             self.input_normalizer.update(steps["observation"], self.shard.moments)
@@ -141,42 +172,85 @@ class OnPolicyAgent(Agent):
         fields = {name: steps[name].reshape(len(steps), -1) for name in names}
         fields["observation"] = self.input_normalizer(steps["observation"])
         fields["next_observation"] = self.input_normalizer(steps["next_observation"])
+        return Batch(**fields, goes_on=_goes_on(steps), longest=longest)
 
-        is_same_copy = steps["copy"][1:] == steps["copy"][:-1]
-        is_cut = steps["begins"][1:] + steps["terminated"][:-1] + steps["truncated"][:-1]
-        fields["goes_on"] = concat([is_same_copy & (is_cut == 0), zeros(1, "bool")])[:, None]
+    def _with_features(self, steps: Batch, by_copy: Tensor, observation: Tensor | None = None) -> Batch:
+        """`observation` has its features already, if it is given."""
+        if self._features is None:
+            return steps
+        if observation is None:
+            observation = side_by_side(self._features.at(by_copy), steps.observation)
+        next_features = self._features.after(by_copy, observation[:, : self._feature_width], steps.goes_on)
+        next_observation = side_by_side(next_features, steps.next_observation)
+        return steps.replace(observation=observation, next_observation=next_observation)
 
+    @property
+    def _feature_width(self) -> int:
+        return self.input_size - self.input_normalizer.width
+
+    def _prepare(self, steps: Batch) -> dict[str, Tensor]:
+        count = len(self.rollout_steps)
         with self.own_context():
-            prepared = self._hook("prepare", "steps")(Batch(**fields, longest=longest))
+            prepared = self._hook("prepare", "steps")(steps)
         if not isinstance(prepared, Batch):
             raise TypeError(f"{type(self).__name__}.prepare() must return a Batch, got {prepared!r}")
         tensors = {name: value for name, value in vars(prepared).items() if isinstance(value, Tensor)}
         for name, tensor in tensors.items():
-            if tensor.shape[:1] != (len(steps),):
-                raise ValueError(f"prepare() gave {name} of shape {tensor.shape}, for {len(steps)} steps")
+            if tensor.shape[:1] != (count,):
+                raise ValueError(f"prepare() gave {name} of shape {tensor.shape}, for {count} steps")
         return tensors
 
     def _allocate_prepared(self, longest: int) -> None:
         """A recording that is never run shows which fields `prepare` returns."""
         with recording.record(self.own_backend):
-            fields = self._prepare(zeros(len(self.rollout_steps), "int64"), longest)
+            by_copy = zeros(len(self.rollout_steps), "int64")
+            steps = self._with_features(self._rollout_batch(by_copy, longest), by_copy)
+            fields = self._prepare(steps)
+        self._encodes_batches = self._features is not None and fields.get("observation") is steps.observation
+        if self._features and not self._encodes_batches:
+            warnings.warn(
+                f"the image encoder learns nothing, since {type(self).__name__}.prepare() does not return "
+                "steps.observation as its observation",
+                stacklevel=2,
+            )
         with self.own_context():
             self._prepared = {name: empty(field.shape, field.dtype) for name, field in fields.items()}
+            self._by_copy = zeros(
+                len(self.rollout_steps), "int64"
+            )  # each prepared row's place in the rollout
 
     def _prepare_and_keep(self, by_copy: Tensor, longest: int) -> None:
-        for name, field in self._prepare(by_copy, longest).items():
+        steps = self._with_features(self._rollout_batch(by_copy, longest), by_copy)
+        for name, field in self._prepare(steps).items():
             self._prepared[name][...] = field
+        if self._encodes_batches:
+            self._by_copy[...] = by_copy
 
     def _learn_from_next_batch(self, learn: Learn, order: Tensor | None) -> None:
-        if learn == self.learn:
+        is_main_step = learn == self.learn
+        if is_main_step:
             learn = self._hook("learn", "batch")
-        fields = self._prepared
+        fields = dict(self._prepared)
+        rows: Any = slice(None)
         if order is not None:
             rows = order[self._next_batch]
             fields = {name: field[rows] for name, field in fields.items()}
             self._next_batch += 1
-        with self.own_context():
+        with self.own_context(), contextlib.ExitStack() as stack:
+            if self._encodes_batches:
+                vectors = fields["observation"][:, self._feature_width :]
+                pixels = self.rollout_steps["pixels"][self._by_copy[rows]]
+                encoding = self._training_encoder(vectors, pixels, warns=is_main_step)
+                fields["observation"] = stack.enter_context(encoding)
             self._record_losses(learn(Batch(**fields)))
+
+    def _prepare_and_learn(self, by_copy: Tensor, longest: int) -> None:
+        """With one gradient step a rollout, one pass of the encoder serves both `prepare` and `learn`."""
+        steps = self._rollout_batch(by_copy, longest)
+        pixels = self.rollout_steps["pixels"][by_copy]
+        with self.own_context(), self._training_encoder(steps.observation, pixels) as observation:
+            fields = self._prepare(self._with_features(steps, by_copy, observation))
+            self._record_losses(self._hook("learn", "batch")(Batch(**fields)))
 
     # Saving
 

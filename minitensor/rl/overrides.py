@@ -28,13 +28,15 @@ class ActingAgent:
         self.backend = agent.behavior.backend
         self.epsilon: float | None = None  # `act` finds its own, from the agent's counters
 
-    def __call__(self, observations: Array) -> Array:
+    def __call__(self, observations: Array, pixels: Array | None = None, first_row: int = 0) -> Array:
         agent = self._agent
         layout = agent.schema.observations
+        if pixels is not None and len(pixels) < len(observations):  # the other workers' rows are blank
+            pixels = np.pad(pixels, ((first_row, len(observations) - first_row - len(pixels)), (0, 0)))
         if len(observations) == 1:
-            actions = [agent.act(layout.decode_each(observations)[0])]
+            actions = [agent.act(layout.decode_each(observations, pixels)[0])]
         else:
-            actions = agent.act(layout.decode(observations))
+            actions = agent.act(layout.decode(observations, pixels))
         rows = np.full((len(observations), agent.action_size + sum(agent.extras.values())), np.nan, "float32")
         rows[:, : agent.action_size] = [agent.schema.actions.encode(action) for action in actions]
         agent.recall_choice(rows)
@@ -89,8 +91,8 @@ def hand_over(agent: Agent, steps: Steps) -> None:
     following = steps["next_observation"].astype(np.float64)
     if "exact_goals" in schema.fields:
         following[:, schema.observations.desired.start :] = steps["exact_goals"]
-    observations = schema.observations.decode_each(steps["observation"])
-    next_observations = schema.observations.decode_each(following)
+    observations = schema.observations.decode_each(steps["observation"], steps.get("pixels"))
+    next_observations = schema.observations.decode_each(following, steps.get("next_pixels"))
     for at, action in enumerate(schema.actions.decode_each(steps["action"])):
         reward, terminated, truncated, success, begins, copy_number = steps.together(OUTCOME)[at].tolist()
         if steps.infos:

@@ -71,7 +71,7 @@ class Trainer:
             self._launched = stack.enter_context(launcher.joined(mpi))
             if callback is not None and not callable(callback):
                 raise TypeError(f"callback must be a function of a row of metrics, got {callback!r}")
-            networks = {name: settings.pop(name, None) for name in ("actor", "critic")}
+            networks = {name: settings.pop(name, None) for name in ("actor", "critic", "encoder")}
             networks = {name: network for name, network in networks.items() if network is not None}
             resumed = resuming.saved_settings(None if out is True else out, self._launched)
             named = {"algo": algo, "steps": steps, "seed": seed, **settings}

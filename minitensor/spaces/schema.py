@@ -130,6 +130,14 @@ class Steps:
         """A field, or None if these steps lack it."""
         return self[name] if name in self.schema.fields else None
 
+    def without_pixels(self) -> Steps:
+        """A view of all the other fields, which is cheap to copy."""
+        if "pixels" not in self.schema.fields:
+            return self
+        dtype = self.schema.fields["pixels"].dtype
+        others = self.tables[dtype][..., : self.schema.columns["pixels"].start]
+        return Steps(self.schema, self.tables | {dtype: others}, self.infos)
+
     def together(self, names: Sequence[str]) -> Any:
         """One view (..., total width) of fields that are neighbours in a table."""
         columns = self.schema.columns

@@ -8,7 +8,7 @@ from typing import Any
 from minitensor.policy import batching
 from minitensor.policy.export import weights
 from minitensor.policy.export.model import identifier
-from minitensor.policy.policy import Policy
+from minitensor.policy.policy import Policy, trace_inputs
 from minitensor.spaces.leaves import Leaf
 from minitensor.tensor import Tensor
 
@@ -37,7 +37,11 @@ def act(policy: Policy, parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         branch[last] = part
     vectors = policy.observations.encode_tensor(root["observation"], 1)
     fault = (0 * vectors).sum(axis=1)  # a category out of range is encoded as a NaN
-    (encoded,) = batching.run(policy.trace, vectors)
+    images = policy.observations.images
+    pixels = images.encode_tensor(root["observation"], 1) if images else None
+    if pixels is not None and pixels.dtype.kind == "f":
+        fault = fault + (0 * pixels).sum(axis=1)
+    (encoded,) = batching.run(policy.trace, *trace_inputs(vectors, pixels))
     fault = fault + (0 * encoded).sum(axis=1)
     return policy.actions.decode_tensor(encoded), fault
 

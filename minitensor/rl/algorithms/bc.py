@@ -77,8 +77,10 @@ class BC(Agent):
     def _learn_from_random_batch(self) -> None:
         with self.own_context():
             steps = self._demonstrations.select(randint(len(self._demonstrations), size=self._batch_size))
-            batch = Batch(observation=self.input_normalizer(steps["observation"]), action=steps["action"])
-            self._record_losses(self._hook("learn", "batch")(batch))
+            vectors = self.input_normalizer(steps["observation"])
+            with self._training_encoder(vectors, steps.get("pixels")) as observation:
+                batch = Batch(observation=observation, action=steps["action"])
+                self._record_losses(self._hook("learn", "batch")(batch))
 
     def store_steps(self, steps: Steps) -> None:
         """It does not learn from what it does."""

@@ -172,7 +172,8 @@ class DDPG(OffPolicyAgent):
             return MLP(sizes, self.settings.activation, layer_norm=self.settings.layer_norm)
 
         # An observation that is only goals is the state too.
-        states = self.schema.observations.proper.stop or self.input_size
+        goals = self.input_normalizer.width - self.schema.observations.proper.stop
+        states = self.input_size - goals or self.input_size
         return DistanceCritic(states, self.input_size - states, self.action_size, make_encoder)
 
     def _keep_demonstrations(self, steps: Steps) -> None:

@@ -99,7 +99,7 @@ class DQN(OffPolicyAgent):
         next_values = self.target_critic.predict(batch.next_observation)
         ranking = next_values
         if self.settings.double:
-            ranking = for_ranking(self.critic).predict(batch.next_observation)
+            ranking = for_ranking(self.critic).predict(self.online(batch.next_observation))
         next_action = self._one_hot(best_action(ranking, self.schema.actions))
         next_value = (self._by_action(next_values) * next_action).sum(axis=2)
         target: Tensor = batch.reward + batch.discount * next_value

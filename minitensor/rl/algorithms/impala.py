@@ -97,10 +97,9 @@ class IMPALA(A2C):
     def _fill_in_log_probs(self) -> None:
         """For actions that came with none. The weights have not changed since they were taken."""
         with self.own_context():
-            output = self.actor.predict(self.input_normalizer(self.rollout_steps["observation"]))
-            self.rollout_steps["log_prob"] = distribution(self.schema.actions, output).log_prob(
-                self.rollout_steps["action"]
-            )
+            steps = self.rollout_steps
+            output = self.actor.predict(self._actor.network_input(steps["observation"], steps.get("pixels")))
+            steps["log_prob"] = distribution(self.schema.actions, output).log_prob(steps["action"])
 
     def _swap(self, newest: Tensor, chosen: Tensor) -> None:
         """Put the rollout in the history, and make the `chosen` steps of the history the rollout."""

@@ -40,6 +40,7 @@ class PolicyGradientSettings(OnPolicySettings):
         0.6, "deviation of Box actions at first, where they span [-1, 1]", "(0, inf)"
     )
     critic_lr: float = setting(1e-3, "Adam's learning rate for the critic", "[0, inf)", tunable=True)
+    critic_weight: float = setting(0.5, "weight of the critic's loss in the image encoder's", "[0, inf)")
     max_grad_norm: float = setting(
         0.5, "a network's gradient is shortened to this if longer", "(0, inf)", tunable=True
     )
@@ -77,7 +78,6 @@ class PolicyGradient(OnPolicyAgent):
 
     settings_type: ClassVar[type[PolicyGradientSettings]] = PolicyGradientSettings
     metric_names: ClassVar[tuple[str, ...]] = ("critic_loss", "actor_loss", "entropy")
-    adam_options: ClassVar[dict[str, Any]] = {}
     actor_optimizer: Optimizer
 
     def build(self, actor: Network | None = None, critic: Network | None = None) -> None:
@@ -97,6 +97,9 @@ class PolicyGradient(OnPolicyAgent):
 
     def build_actor_optimizer(self) -> None:
         self.actor_optimizer = self.adam(self.actor.parameters(), "actor_lr", **self.adam_options)
+
+    def encoder_weight(self, network: Layer, inputs: Tensor) -> float:
+        return self.settings.critic_weight if network is self.critic else 1.0  # type: ignore[no-any-return]
 
     def named_tensors(self) -> dict[str, Tensor]:
         return super().named_tensors() | state.prefixed("returns", self.return_normalizer.tensors())

@@ -92,7 +92,7 @@ class SAC(OffPolicyAgent):
 
     def critic_gradient(self, batch: Batch, temperature: Tensor) -> tuple[Tensor, Tensor]:
         """Both critics regress on y = r + γ (min Q'(s', a') − α log π(a' | s')), with a' drawn from π."""
-        drawn = sample(self.actor.predict(batch.next_observation))
+        drawn = sample(self.actor.predict(self.online(batch.next_observation)))
         next_value = self.target_critic.predict(join(batch.next_observation, drawn.action))
         target = batch.reward + batch.discount * (next_value - temperature * drawn.log_prob)
         return self.critic.regress(join(batch.observation, batch.action), target, batch.weight)

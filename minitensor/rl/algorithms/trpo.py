@@ -8,7 +8,9 @@ from typing import Any
 
 from minitensor.config.settings import setting
 from minitensor.functions import concat, empty, exp, sqrt, stack, zeros, zeros_like
+from minitensor.nn.layer import Layer
 from minitensor.nn.tangents import tangent
+from minitensor.parameter import Parameter
 from minitensor.rl.algorithms.policy_gradient import MinibatchSettings, PolicyGradient, distribution
 from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.networks import evaluation_mode
@@ -51,7 +53,8 @@ def conjugate_gradients(product: Callable[[Tensor], Tensor], b: Tensor, steps: i
 class TRPO(PolicyGradient):
     """One step along the natural gradient, as long as `max_kl` allows. Then the critic fits its targets.
 
-    The actor stays in evaluation mode, since the line search compares its outputs from pass to pass.
+    The actor stays in evaluation mode, since the line search compares its outputs from pass to pass. An
+    image encoder is part of the policy: it moves within the trust region, and the critic leaves it alone.
     """
 
     settings_type = TRPOSettings
@@ -62,7 +65,7 @@ class TRPO(PolicyGradient):
     def build_actor_optimizer(self) -> None:
         """The line search stands in for one. These tensors pass from each of its recordings to the next."""
         observation = zeros((1, self.input_size))
-        self._old_weights = _flat(self.actor.parameters())
+        self._old_weights = _flat(self._policy_parameters())
         self._old_output = empty((len(self.rollout_steps), self.actor(observation).shape[1]))
         self._old_loss = zeros(())
         self._change = zeros_like(self._old_weights)
@@ -70,9 +73,16 @@ class TRPO(PolicyGradient):
         # A network with no tangent is refused now, and not after a rollout.
         tangent(self.actor, observation, self._by_parameter(self._change))
 
+    def _policy_parameters(self) -> list[Parameter]:
+        return self.actor.parameters() + self.encoder_parameters()
+
+    def encoder_weight(self, network: Layer, inputs: Tensor) -> float:
+        return 0.0 if network is self.critic else 1.0
+
     def learn_rollout(self) -> None:
         self.on_rollout(self.learn)
         for _ in range(_BACKTRACKS):
+            self.on_rollout(self._make_change)
             self.on_rollout(self._try_change)
             if self._is_accepted:
                 break
@@ -99,21 +109,25 @@ class TRPO(PolicyGradient):
         direction = conjugate_gradients(fisher, -gradient, self.settings.cg_steps)
         curvature = (direction * fisher(direction)).sum()
         self._change[...] = direction * sqrt(2 * self.settings.max_kl / (abs(curvature) + _TINY))
-        self._old_weights[...] = _flat(self.actor.parameters())
+        self._old_weights[...] = _flat(self._policy_parameters())
         self._old_output[...] = output
         self._old_loss[...] = losses["actor_loss"]
         return losses
 
     def fisher_product(self, observation: Tensor, policy: Any, vector: Tensor) -> Tensor:
         """F v = Jᵀ M J v, for the actor's latest forward pass. J is its Jacobian, and M the KL's Hessian."""
-        output_change = tangent(self.actor, zeros_like(observation), self._by_parameter(vector))
+        moves = self._by_parameter(vector)
+        output_change = tangent(self.actor, self.observation_tangent(observation, moves), moves)
         self.actor.compute_gradient(policy.fisher_product(output_change) / len(observation))
         damped: Tensor = self._take_gradient() + self.settings.damping * vector
         return damped
 
+    def _make_change(self, batch: Batch) -> Losses:
+        self._set_weights(self._old_weights + self._change)
+        return {}
+
     def _try_change(self, batch: Batch) -> Losses:
         """It is accepted if the loss falls and the true KL is within bounds. The next try is shorter."""
-        self._set_weights(self._old_weights + self._change)
         policy = distribution(self.schema.actions, self.actor.predict(batch.observation))
         objective, _ = self.objective(policy.log_prob(batch.action), batch)
         loss = -objective.mean() - self.settings.entropy_bonus * policy.entropy().mean()
@@ -128,15 +142,18 @@ class TRPO(PolicyGradient):
         return {"kl": zeros(())}
 
     def _take_gradient(self) -> Tensor:
-        gradient = _flat(parameter.grad for parameter in self.actor.parameters())
-        self.actor.zero_grad()
+        self.compute_encoder_gradient()
+        parameters = self._policy_parameters()
+        gradient = _flat(parameter.grad for parameter in parameters)
+        for parameter in parameters:
+            parameter.grad = None
         return self.shard.mean(gradient)
 
     def _by_parameter(self, flat: Tensor) -> dict[int, Tensor]:
-        parameters = self.actor.parameters()
+        parameters = self._policy_parameters()
         return dict(zip(map(id, parameters), views_into(flat, parameters), strict=True))
 
     def _set_weights(self, flat: Tensor) -> None:
-        parameters = self.actor.parameters()
+        parameters = self._policy_parameters()
         for parameter, values in zip(parameters, views_into(flat, parameters), strict=True):
             parameter[...] = values

@@ -14,7 +14,7 @@ from minitensor.envs.changes import EnvChange
 from minitensor.envs.outcome import Episode, Tally
 from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.rl.collect.collector import Collector
-from minitensor.rl.collect.stepper import LONGEST_REPLAYED_EPISODE, Position, Stepper
+from minitensor.rl.collect.stepper import LONGEST_REPLAYED_EPISODE, Position, Stepper, fingerprint
 from minitensor.spaces.schema import OUTCOME, UNKNOWN, Schema, Steps
 
 _LONGEST_ROUND_SECONDS = 0.1  # so that Ctrl-C is heard soon, however slow the environment
@@ -43,8 +43,10 @@ def _advance(positions: Sequence[Position], steps: Steps) -> tuple[list[Episode]
             position.clear_episode()
             del last_steps[copy]
     next_observations = steps["next_observation"]
+    next_pixels = steps.get("next_pixels")
     for copy, at in last_steps.items():
-        positions[int(copy)].observation = next_observations[at].tolist()
+        pixels = None if next_pixels is None else next_pixels[at]
+        positions[int(copy)].observation = fingerprint(next_observations[at], pixels)
     return ended, cut_short
 
 

@@ -54,14 +54,20 @@ class RecordedCollector(Collector):
     def _take_turn(self, epsilon: float | None) -> None:
         schema = self.schema
         count = self._copies.count
-        observation = schema.observations.encode_tensor(self._copies.observe(), count)
+        images = schema.observations.images
+        seen = self._copies.observe()
+        observation = schema.observations.encode_tensor(seen, count)
         steps = schema.allocate(count, make=empty)
         steps["observation"] = observation
-        chosen = self._actor.act(observation, True, epsilon)
+        if images:
+            steps["pixels"] = images.encode_tensor(seen, count)
+        chosen = self._actor.act(observation, True, epsilon, steps.get("pixels"))
         steps.together(schema.actor_fields)[...] = chosen
 
         outcome = self._copies.step(schema.actions.decode_tensor(chosen[:, : schema.actions.width]))
         steps["next_observation"] = schema.observations.encode_tensor(outcome.observation, count)
+        if images:
+            steps["next_pixels"] = images.encode_tensor(outcome.observation, count)
         steps["reward"] = outcome.reward
         steps["terminated"] = outcome.terminated
         steps["truncated"] = outcome.truncated
@@ -102,6 +108,8 @@ class RecordedCollector(Collector):
         steps = self._steps.select(slice(self._made)).numpy()
         step = steps.select(np.isfinite(steps.tables["float32"]).all(axis=1).argmin())
         is_finite = {name: np.isfinite(step[name]).all() for name in self.schema.fields}
+        for vectors, pixels in (("observation", "pixels"), ("next_observation", "next_pixels")):
+            is_finite[vectors] &= is_finite.get(pixels, True)
         if is_finite["observation"] and not all(is_finite[name] for name in self.schema.actor_fields):
             raise FloatingPointError("the policy gave a NaN action: its weights have diverged")
         what = "a reward" if is_finite["observation"] and is_finite["next_observation"] else "an observation"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,15 @@ from minitensor.spaces.schema import Schema, Steps
 LONGEST_REPLAYED_EPISODE = 100_000  # its actions are kept, to bring a resumed environment back to its place
 _NO_STEP = -1  # in the field `copy`, where a copy spent its turn on beginning an episode
 
-Choose = Callable[[Array], Array]  # from encoded observations to rows of `schema.actor_fields`
+# From encoded observations to rows of `schema.actor_fields`. With images it also gets `pixels` and
+# `first_row`, as an `Actor` does.
+Choose = Callable[..., Array]
+
+
+def fingerprint(vector: Array, pixels: Array | None) -> list[float]:
+    """What tells an encoded observation from others. A checksum stands for its images."""
+    values: list[float] = vector.tolist()
+    return values if pixels is None else [*values, zlib.crc32(pixels.data)]
 
 
 @dataclass
@@ -31,7 +40,7 @@ class Position:
     length: int = 0
     total_reward: float = 0.0
     actions: list[list[float]] = field(default_factory=list)  # encoded
-    observation: list[float] = field(default_factory=list)  # the latest one, encoded
+    observation: list[float] = field(default_factory=list)  # the latest one's fingerprint
 
     def clear_episode(self) -> None:
         self.length = 0
@@ -44,6 +53,7 @@ class Stepper:
     """Steps `share`, some of a run's `envs` copies. Copy c plays episodes c, c + envs, and so on.
 
     `choose` always gets a row for every copy, so each one's noise is the same however they are shared out.
+    It gets the pixels of this share alone, since encoding images is most of its work.
     `heartbeat` is called at every turn, which is one step of each copy.
     """
 
@@ -68,6 +78,8 @@ class Stepper:
         self._heartbeat = heartbeat
         self._all_observations = np.zeros((envs, schema.observations.width), np.float32)
         self._observations = self._all_observations[share.start : share.stop]
+        self._images = images = schema.observations.images
+        self._pixels = np.zeros((len(share), images.size), images.dtype) if images else None
         self._failure: Exception | None = None
         self.seconds = {"simulation": 0.0, "inference": 0.0}  # of the latest `collect`
 
@@ -96,10 +108,20 @@ class Stepper:
             self._needs_reset = {at for at, s in enumerate(steps) if s and (s.terminated or s.truncated)}
             for at in self._needs_reset & begun.keys():  # it ended too soon, so it is not the same episode
                 del scripts[at]
+        arrived = set()
         for at in scripts:
-            self._observations[at] = self._schema.observations.encode_one(self.copies.observations[at])
-        arrived = {at for at in scripts if self._observations[at].tolist() == positions[at].observation}
+            self._look_at([at])
+            pixels = None if self._pixels is None else self._pixels[at]
+            if fingerprint(self._observations[at], pixels) == positions[at].observation:
+                arrived.add(at)
         self._needs_reset = set(range(len(positions))) - arrived
+
+    def _look_at(self, copies: list[int]) -> None:
+        """Encode those copies' latest observations."""
+        latest = [self.copies.observations[at] for at in copies]
+        self._observations[copies] = self._schema.observations.encode_each(latest)
+        if self._pixels is not None:
+            self._images.encode_into(latest, [self._pixels[at] for at in copies])
 
     def collect(self, turns: int, patience: float = math.inf) -> Steps:
         """That many steps of each copy, turn after turn.
@@ -114,14 +136,13 @@ class Stepper:
         steps = self._schema.allocate(turns, len(self._share))
         views = [steps["observation"], steps["next_observation"]]
         views += [steps.together(self._schema.actor_fields), steps.together(self._schema.env_fields)]
-        if "exact_goals" in self._schema.fields:
-            views.append(steps["exact_goals"])
+        views += [steps.get(name) for name in ("exact_goals", "pixels", "next_pixels")]
 
         infos: list[Mapping[str, Any]] = []
         done = 0
         try:
             while done < turns and not (done and time.perf_counter() > began + patience):
-                infos += self._turn_with_retries([view[done] for view in views])
+                infos += self._turn_with_retries([view if view is None else view[done] for view in views])
                 done += 1
         except Exception as failure:
             if not done or patience == math.inf:
@@ -135,7 +156,7 @@ class Stepper:
         self.seconds["simulation"] = time.perf_counter() - began - self.seconds["inference"]
         return steps
 
-    def _turn_with_retries(self, rows: list[Array]) -> list[Mapping[str, Any]]:
+    def _turn_with_retries(self, rows: list[Any]) -> list[Mapping[str, Any]]:
         for _ in range(MOST_LOSSES):
             try:
                 return self._turn(*rows)
@@ -152,18 +173,28 @@ class Stepper:
         ended = sorted(self._needs_reset)
         numbers = {at: self._episodes[at] * len(self._all_observations) + self._share[at] for at in ended}
         self.copies.reset({at: training_seed(self._seed, number) for at, number in numbers.items()})
-        starts = [self.copies.observations[at] for at in ended]
-        self._observations[ended] = self._schema.observations.encode_each(starts)
+        self._look_at(ended)
         self._needs_reset = set()
 
     def _turn(
-        self, before: Array, after: Array, chosen: Array, outcomes: Array, exact_goals: Array | None = None
+        self,
+        before: Array,
+        after: Array,
+        chosen: Array,
+        outcomes: Array,
+        exact_goals: Array | None,
+        pixels_before: Array,
+        pixels_after: Array,
     ) -> list[Mapping[str, Any]]:
         """One step of every copy, written into arrays with a row for each. Returns the steps' infos."""
         self._begin_turn()
         schema = self._schema
         began = time.perf_counter()
-        chosen[...] = self._choose(self._all_observations)[self._share.start : self._share.stop]
+        if self._pixels is None:
+            choices = self._choose(self._all_observations)
+        else:
+            choices = self._choose(self._all_observations, pixels=self._pixels, first_row=self._share.start)
+        chosen[...] = choices[self._share.start : self._share.stop]
         actions = schema.actions.decode_each(chosen[:, : schema.actions.width])
         self.seconds["inference"] += time.perf_counter() - began
 
@@ -191,4 +222,8 @@ class Stepper:
         after[...] = self._observations[...] = schema.observations.encode_each(following)
         if exact_goals is not None:
             exact_goals[...] = schema.observations.exact_goals(following)
+        if self._pixels is not None:
+            pixels_before[...] = self._pixels
+            self._images.encode_into(following, self._pixels)
+            pixels_after[...] = self._pixels
         return infos

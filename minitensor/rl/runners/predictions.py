@@ -20,6 +20,8 @@ class Predictions:
     def __init__(self, members: int, most_copies: int, schema: Schema) -> None:
         choice_width = schema.actions.width + sum(schema.extras.values())
         self._observations = shared_array((members, most_copies, schema.observations.width), np.float32)
+        images = schema.observations.images
+        self._pixels = shared_array((members, most_copies, images.size), images.dtype) if images else None
         self._actions = shared_array((members, most_copies, choice_width), np.float32)
         self._requests = os.pipe()
         self._answers = [os.pipe() for _ in range(members)]
@@ -29,8 +31,11 @@ class Predictions:
         for _, writing in self._answers:
             os.close(writing)
 
-    def ask(self, member: int, observations: Array) -> Array:
+    def ask(self, member: int, observations: Array, pixels: Array | None = None, first_row: int = 0) -> Array:
+        """A simulator steps all of its own copies, so `first_row` is always 0."""
         self._observations[member, : len(observations)] = observations
+        if self._pixels is not None:
+            self._pixels[member, : len(observations)] = pixels
         os.write(self._requests[1], np.array(member, _TICKET).tobytes())
         if not os.read(self._answers[member][0], 1):
             raise RuntimeError("the predictors have ended")
@@ -40,10 +45,15 @@ class Predictions:
         """The members that have asked. It blocks for the first, and gives none once the queue is shut."""
         return np.frombuffer(os.read(self._requests[0], len(self._answers) * _TICKET.itemsize), _TICKET)
 
-    def answer(self, members: Array, choose: Callable[[Array], Array]) -> None:
+    def answer(self, members: Array, choose: Callable[..., Array]) -> None:
         # The batch is padded to a power of two, so that there are few shapes to record.
         padded = members.take(range(1 << (len(members) - 1).bit_length()), mode="wrap")
-        actions = choose(self._observations[padded].reshape(-1, self._observations.shape[2]))
+        rows = len(padded) * self._observations.shape[1]
+        observations = self._observations[padded].reshape(rows, self._observations.shape[2])
+        if self._pixels is None:
+            actions = choose(observations)
+        else:
+            actions = choose(observations, pixels=self._pixels[padded].reshape(rows, -1))
         self._actions[members] = actions.reshape(len(padded), *self._actions.shape[1:])[: len(members)]
 
     def wake(self, members: Array) -> None:
