@@ -20,3 +20,8 @@ class RunSettings(Settings):
     worker_timeout: float = setting(
         120.0, "seconds that a worker may take to start, or for a step", "(0, inf)"
     )
+    image_size: tuple[int, ...] = setting((), "resize images to [height, width], or to a square", 1)
+    grayscale: bool = setting(False, "turn colour images grey")
+    frame_stack: int = setting(1, "how many of the latest images the agent sees", 1)
+    clip_rewards: bool = setting(False, "learn from the sign of each reward; reported returns stay unclipped")
+    end_at_life_loss: bool = setting(False, 'learn as if an episode ended when info["lives"] falls')

@@ -11,6 +11,7 @@ from minitensor import state
 from minitensor.backends import selection
 from minitensor.backends.dtypes import FLOAT32, DType
 from minitensor.capture import Captured
+from minitensor.envs.preprocessing import Preprocessing
 from minitensor.functions import zeros
 from minitensor.policy import batching, trace_format
 from minitensor.policy.trace import Trace, record
@@ -50,14 +51,16 @@ class Policy:
         dtypes = [dtype for _, dtype in inputs]
         if shapes != expected or [view.dtype for view in trace.inputs] != dtypes:
             raise ValueError(
-                f"a policy for these spaces maps {' and '.join(map(str, dtypes))} {expected[0]} to {expected[1]}, "
-                f"not {shapes[0]} to {shapes[1]}"
+                f"a policy for these spaces maps {' and '.join(map(str, dtypes))} {expected[0]} "
+                f"to {expected[1]}, not {shapes[0]} to {shapes[1]}"
             )
         self.observations = observations
         self.actions = actions
         self.trace = trace
         # The training environment's wrappers whose running statistics it lacks, and what each one scaled.
         self.statistics_wrappers: dict[str, str] = {}
+        self.preprocessing = Preprocessing()
+        """What was done to the images in training. `preprocessing.wrap(env)` does it again."""
         self._compile = compile
         self._backend = selection.current() if compile else selection.named("numpy")
         self._placed_trace = trace.on(self._backend) if compile else trace
@@ -105,6 +108,8 @@ class Policy:
         description: dict[str, Any] = spaces | {"trace": trace}
         if self.statistics_wrappers:
             description["statistics_wrappers"] = self.statistics_wrappers
+        if self.preprocessing:
+            description["preprocessing"] = self.preprocessing.describe()
         return description, constants
 
     @classmethod
@@ -117,6 +122,7 @@ class Policy:
         trace_format.check_spaces(observations, actions, constants)
         policy = cls(observations, actions, trace_format.described(description["trace"], constants), compile)
         policy.statistics_wrappers = dict(description.get("statistics_wrappers", {}))
+        policy.preprocessing = Preprocessing(**description.get("preprocessing", {}))
         return policy
 
     def save(self, path: state.PathLike) -> None:

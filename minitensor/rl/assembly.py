@@ -15,6 +15,7 @@ from minitensor.envs import make
 from minitensor.envs.episodes import construction_seed
 from minitensor.envs.factory import EnvFactory
 from minitensor.envs.goal_functions import goal_functions
+from minitensor.envs.preprocessing import Preprocessing
 from minitensor.envs.wrappers import statistics_warning
 from minitensor.processes.ranks import Ranks
 from minitensor.rl.agent import Agent, Task
@@ -42,13 +43,14 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
     """In the block, the environment for evaluation is open."""
     source = given.required_env()
     seed = construction_seed(given.seed, 0)
-    with make.opened(source, given.arguments, seed) as env, make.one_copy(env) as single:
+    with make.opened(source, given.arguments, seed) as raw, make.one_copy(raw) as single:
+        plan = given.plan(raw, single)
+        env = Preprocessing.among(plan.values).wrap(raw)
         factory = EnvFactory(source, given.arguments, env)
-        statistics = make.statistics_wrappers(env, single)
+        statistics = make.statistics_wrappers(raw, single)
         for wrapper, scaled in statistics.items():
             warnings.warn(statistics_warning(wrapper, scaled), stacklevel=2)
 
-        plan = given.plan(env, single)
         workers = given.execution["workers"]
         runner_class, layout = choose_layout(plan.runner, plan.values, plan.named, factory, ranks, workers)
         _check_memory(plan._replace(values=layout.values), layout, factory, bool(networks))
@@ -62,7 +64,7 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
         if given.demos:
             settings["demonstrations"] = agent.dataset_digest
         spaces = resuming.describe_spaces(*make.spaces(env))
-        identity = Identity(settings, spaces, resuming.describe_spec(env, single))
+        identity = Identity(settings, spaces, resuming.describe_spec(raw, single))
         yield Assembly(plan, runner_class(agent, factory, layout), saved, identity, statistics)
 
 

@@ -27,6 +27,7 @@ from minitensor.rl.runners.batched import TunerSettings
 from minitensor.rl.runners.layout import RUNNERS, check_suits
 from minitensor.runs import migrations, settings_file
 from minitensor.runs.settings_file import CUSTOM_NETWORKS
+from minitensor.spaces.observations import Observations
 
 # How a run is carried out. Each is None unless given.
 EXECUTION = {
@@ -220,7 +221,8 @@ class Configuration:
         check_suits(runner, agent)
         self._check_for(agent, reason)
 
-        values = self._unnamed_values(agent, env_name, resumed) | self._values
+        has_images = env is not None and self._has_images(env, resumed)
+        values = self._unnamed_values(agent, env_name, resumed, has_images) | self._values
         if env is not None and (copies := make.fixed_copies(self.required_env(), env)):
             if self._values.get("envs", copies) != copies:
                 raise ValueError(
@@ -240,6 +242,11 @@ class Configuration:
             )
         return Plan(agent, reason, runner, env_name, values, frozenset(self._values))
 
+    def _has_images(self, env: make.AnyEnv, resumed: Mapping[str, Any]) -> bool:
+        kept = {**migrations.lacking_settings(resumed, {"images": "auto"}), **resumed} if resumed else {}
+        rule = (kept | self._values).get("images", "auto")
+        return bool(Observations.of(make.spaces(env)[0], rule).images)
+
     def _choose_agent(self, env: make.AnyEnv | None, resumed: Mapping[str, Any]) -> tuple[type[Agent], str]:
         if self._agent:
             return self._agent, ""
@@ -252,10 +259,12 @@ class Configuration:
         return registry.agent_for(*make.spaces(env), bool(self.demos))
 
     def _unnamed_values(
-        self, agent: type[Agent], env_name: str, resumed: Mapping[str, Any]
+        self, agent: type[Agent], env_name: str, resumed: Mapping[str, Any], has_images: bool
     ) -> dict[str, Any]:
         """For the settings that nobody names: a resumed run's own, or else the preset's."""
         tables = list(agent.preset_tables)
+        if has_images:
+            tables += [f"{table}_with_images" for table in agent.preset_tables]
         if self.demos:
             tables += [f"{table}_with_demos" for table in agent.preset_tables]
         values = {**agent.replay_defaults, **load_preset(self.preset, env_name, tables)}

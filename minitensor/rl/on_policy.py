@@ -215,9 +215,7 @@ class OnPolicyAgent(Agent):
             )
         with self.own_context():
             self._prepared = {name: empty(field.shape, field.dtype) for name, field in fields.items()}
-            self._by_copy = zeros(
-                len(self.rollout_steps), "int64"
-            )  # each prepared row's place in the rollout
+            self._by_copy = zeros(len(self.rollout_steps), "int64")  # the prepared rows, in the rollout
 
     def _prepare_and_keep(self, by_copy: Tensor, longest: int) -> None:
         steps = self._with_features(self._rollout_batch(by_copy, longest), by_copy)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from minitensor.config.run import RunSettings
 from minitensor.envs import make
 from minitensor.envs.factory import EnvFactory, construction_seeds
+from minitensor.envs.shaping import Shaping
 from minitensor.envs.vector import as_copies
 from minitensor.rl.actor import Actor
 from minitensor.rl.collect.collector import Collector
@@ -50,7 +51,9 @@ def collecting(
     """
     envs = settings.envs
     most_turns = _most_turns(settings, round_steps, collects_ahead)
+    shaping = Shaping(settings.clip_rewards, settings.end_at_life_loss)
     if isinstance(actor, Actor) and is_recorded(actor, schema, factory.env):
+        shaping.check_is_idle(make.id_of(factory.env))
         yield RecordedCollector(actor, schema, factory.env, envs, settings.seed, most_turns)
         return
 
@@ -70,10 +73,11 @@ def collecting(
             envs=envs,
             share=range(envs),
             seed=settings.seed,
-            keeps_infos=keeps_infos,
+            keeps_infos=keeps_infos or shaping.needs_infos,
             heartbeat=heartbeat,
         )
         collector = LocalCollector(stepper, schema, envs, most_turns, collects_ahead)
+        collector.shaping = shaping
         collector.shares_env = shares_env
         # A lone environment may be a real robot, so evaluation cuts none of its episodes short.
         collector.waits_for_episode_end = envs == 1 and is_alone and not collects_ahead
@@ -91,6 +95,7 @@ def collecting_in_workers(
     collects_ahead: bool,
     keeps_infos: bool,
 ) -> contextlib.AbstractContextManager[Collector]:
+    shaping = Shaping(settings.clip_rewards, settings.end_at_life_loss)
     collector = WorkerCollector(
         actor,
         schema,
@@ -99,6 +104,7 @@ def collecting_in_workers(
         workers=workers,
         most_turns=_most_turns(settings, round_steps, collects_ahead),
         collects_ahead=collects_ahead,
-        keeps_infos=keeps_infos,
+        keeps_infos=keeps_infos or shaping.needs_infos,
     )
+    collector.shaping = shaping
     return contextlib.closing(collector)

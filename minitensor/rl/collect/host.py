@@ -12,6 +12,7 @@ from copy import deepcopy
 from minitensor import state
 from minitensor.envs.changes import EnvChange
 from minitensor.envs.outcome import Episode, Tally
+from minitensor.envs.shaping import Shaping
 from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.rl.collect.collector import Collector
 from minitensor.rl.collect.stepper import LONGEST_REPLAYED_EPISODE, Position, Stepper, fingerprint
@@ -59,6 +60,7 @@ class HostCollector(Collector, ABC):
 
     def __init__(self, schema: Schema, envs: int, most_turns: int, collects_ahead: bool) -> None:
         super().__init__(schema)
+        self.shaping = Shaping()
         self._most_turns = most_turns
         self._collects_ahead = collects_ahead
         self._positions = [Position() for _ in range(envs)]  # as of the steps handed out
@@ -104,7 +106,7 @@ class HostCollector(Collector, ABC):
                 "decide it), so the run goes on with a new one, and will differ from an unbroken run",
                 stacklevel=2,
             )
-        return steps
+        return self.shaping.apply(steps)  # only now, so that the returns above are the true ones
 
     def _start(self, steps: int) -> None:
         positions = None
@@ -150,7 +152,7 @@ class HostCollector(Collector, ABC):
         self._finish()
         if self._failure:
             warnings.warn(f"collecting the steps after this checkpoint failed: {self._failure}", stacklevel=2)
-        arrays = super().checkpoint()
+        arrays = super().checkpoint() | self.shaping.checkpoint()
         arrays["positions"] = to_bytes([dataclasses.astuple(position) for position in self._positions])
         arrays["recent"] = to_bytes([list(episode) for episode in self._recent])
         for name, steps in (("current", self._current), ("ahead", self._ahead)):
@@ -165,6 +167,7 @@ class HostCollector(Collector, ABC):
             return steps
 
         self._finish()
+        self.shaping.restore(arrays)
         self._positions = [Position(*fields) for fields in from_bytes(arrays["positions"])]
         self._episodes = int(arrays["episodes"])
         self._recent = [Episode(*fields) for fields in from_bytes(arrays["recent"])]

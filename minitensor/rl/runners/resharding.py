@@ -13,6 +13,8 @@ from minitensor import state
 from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.processes.ranks import share_of
 from minitensor.rl.agent import Agent
+from minitensor.rl.replay.dealing import Packer
+from minitensor.rl.replay.ring import read_without_frames
 from minitensor.rl.shard import Shard
 from minitensor.spaces.schema import Schema, Steps, concatenate
 from minitensor.state import StateDict
@@ -78,11 +80,13 @@ def parts(arrays: StateDict, agent: Agent) -> list[StateDict]:
 def dealt_parts(arrays: StateDict, agent: Agent) -> list[StateDict]:
     """For each rank: what is common to all, and a share of any replay buffer."""
     common = {name: array for name, array in arrays.items() if name.startswith(("agent.", "loop."))}
-    buffers = [steps for own in _split(arrays) if (steps := agent.reusable_steps(own)) is not None]
+    old_ranks = _split(arrays)
+    buffers = [steps for own in old_ranks if (steps := agent.reusable_steps(own)) is not None]
     if not buffers:
         return [common] * agent.shard.ranks.size
+    packer = Packer(buffers, [state.under("replay", own) for own in old_ranks])
     return [
-        common | state.prefixed("dealt", steps.tables | {"infos": to_bytes(steps.infos)})
+        common | state.prefixed("dealt", packer.pack(steps) | {"infos": to_bytes(steps.infos)})
         for steps in deal(buffers, int(arrays["loop.step"]), agent.shard)
     ]
 
@@ -90,6 +94,6 @@ def dealt_parts(arrays: StateDict, agent: Agent) -> list[StateDict]:
 def dealt_steps(part: StateDict, schema: Schema) -> Steps | None:
     if "dealt.infos" not in part:
         return None
-    steps = schema.read(state.under("dealt", part))
+    steps = read_without_frames(schema, state.under("dealt", part))
     steps.infos = from_bytes(part["dealt.infos"])
     return steps

@@ -19,6 +19,7 @@ from minitensor.envs.factory import EnvFactory
 from minitensor.envs.outcome import Tally
 from minitensor.processes.ranks import Ranks
 from minitensor.rl.agent import Agent
+from minitensor.rl.replay.dealing import unpack
 from minitensor.rl.runners import resharding
 from minitensor.rl.shard import Shard
 from minitensor.runs.metrics import ACTIVITIES, Metrics
@@ -176,7 +177,8 @@ class Runner(ABC):
         streams = {name: own[name] for name in resharding.STREAMS}
         self.agent.load_state_dict(state.under("agent", arrays | streams))
         if (steps := resharding.dealt_steps(arrays, self.agent.schema)) is not None:
-            self.agent.inherit(steps)
+            for part in unpack(steps, state.under("dealt", arrays)):
+                self.agent.inherit(part)
 
 
 def named_or_none(names: Iterable[str], values: list[float]) -> Metrics:

@@ -81,7 +81,7 @@ class SyncRunner(Runner):
             return 0
         if agent.collects_ahead:  # the learner works meanwhile, and needs cores too unless it has a GPU
             return min(envs, cores // 2 if agent.own_backend.is_host else cores - 1)
-        return min(envs, cores) if envs > 1 else 0
+        return min(envs, cores) if envs > 1 and not self.factory.steps_in_threads else 0
 
     def busy_workers(self) -> int:
         return self.workers if self.agent.collects_ahead else 0
