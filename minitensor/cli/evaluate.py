@@ -23,7 +23,8 @@ def run(args: argparse.Namespace) -> None:
         set_backend(args.backend)
     policy = load_policy(args.run, compile=args.backend is not None)
     name, env_arguments = arguments.environment_of(args)
-    with make.opened(name, env_arguments) as env:
+    with make.opened(name, env_arguments) as raw:
+        env = policy.preprocessing.wrap(raw)
         check_fits(policy, *make.spaces(env))
         played = evaluation.evaluate(env, policy, count, seed)
     mean_return, success = outcome.averages(played)

@@ -53,7 +53,8 @@ def run(args: argparse.Namespace) -> None:
     if args.int8 and args.episodes:
         from minitensor.envs import evaluation, make, outcome
 
-        with make.opened(*arguments.environment_of(args)) as env:
+        with make.opened(*arguments.environment_of(args)) as raw:
+            env = policy.preprocessing.wrap(raw)
             check_fits(policy, *make.spaces(env))
             for kind, actor in zip(results, (policy, with_int8_weights(policy)), strict=True):
                 played = evaluation.evaluate(env, actor, *arguments.seeds_of(args))

@@ -62,6 +62,9 @@ def _is_left_to_rank_zero(out: Path) -> bool:
 def run(args: argparse.Namespace) -> None:
     from minitensor.datasets.recorder import record
     from minitensor.envs import make, outcome
+    from minitensor.envs.preprocessing import Preprocessing
+    from minitensor.envs.stalls import unstalled
+    from minitensor.policy.policy import Policy, check_fits
     from minitensor.runs.policy_file import load_policy
     from minitensor.runs.progress import scores
 
@@ -72,12 +75,18 @@ def run(args: argparse.Namespace) -> None:
         if not args.env:
             raise ValueError("a scripted policy needs --env")
         policy = _script(args.run)
+        preprocessing = Preprocessing()
         name = args.env
         env_arguments = arguments.env_arguments(args)
     else:
         policy = load_policy(args.run)
+        preprocessing = policy.preprocessing
         name, env_arguments = arguments.environment_of(args)
-    with make.opened_single(name, env_arguments) as env:
+    with make.opened_single(name, env_arguments) as raw:
+        env = preprocessing.wrap(raw)
+        if isinstance(policy, Policy):
+            check_fits(policy, *make.spaces(env))
+            policy = unstalled(policy, env)
         played = record(env, policy, args.out, count, seed)
     steps = sum(episode.length for episode in played)
     print(f"wrote {args.out}: {count} episodes, {steps:,} steps, {scores(*outcome.averages(played))}")
@@ -85,4 +94,8 @@ def run(args: argparse.Namespace) -> None:
         f"--set=env.{key}={'none' if value is None else json.dumps(value)}"
         for key, value in env_arguments.items()
     ]
+    unchanged = Preprocessing().describe()
+    for key, value in preprocessing.describe().items():
+        if value != unchanged[key]:
+            flags.append(f"--set={key}={json.dumps(value)}")
     print("To clone it: minitensor train", shlex.join([name, "--algo", "bc", "--demos", args.out, *flags]))

@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> None:
     )
     write = writer_for(out)
     name, env_arguments = arguments.environment_of(args)
-    with make.opened_single(name, env_arguments | {"render_mode": "rgb_array"}) as env:
+    with make.opened_single(name, env_arguments | {"render_mode": "rgb_array"}) as raw:
+        env = policy.preprocessing.wrap(raw)
         check_fits(policy, *make.spaces(env))
         rate = env.metadata.get("render_fps") or 30
         write(rendering.frames(env, policy, range(seed, seed + count), round(seconds * rate)), rate, width)
