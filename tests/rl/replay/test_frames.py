@@ -60,7 +60,7 @@ def assert_exact(replay, steps, count=60):
         assert np.array_equal(after, steps[last][1].ravel())
 
 
-def test_the_stack_after_a_reset_holds_nothing_from_before_it():
+def test_the_stack_after_a_reset_holds_nothing_from_before_it(backend):
     def stack(*values):
         return np.stack([np.full((8, 8), value, np.uint8) for value in values])
 
