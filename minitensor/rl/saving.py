@@ -11,6 +11,7 @@ import numpy as np
 
 from minitensor import state
 from minitensor.config.live import changed
+from minitensor.envs.preprocessed import preprocessing_of
 from minitensor.policy.policy import Policy
 from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.rl.assembly import Assembly
@@ -44,6 +45,7 @@ class Saver:
     def policy(self) -> Policy:
         policy = self._runner.agent.policy()
         policy.statistics_wrappers = dict(self._assembly.statistics_wrappers)
+        policy.preprocessing = preprocessing_of(self._runner.factory.env)
         return policy
 
     def arrays(self) -> state.StateDict:
