@@ -69,7 +69,9 @@ def _convolution(planes: tuple[int, int, int], channels: int, kernel: int, strid
     padding = []
     sides = []
     for side in planes[1:]:
-        missing = kernel - side if kernel > side else (kernel - side) % stride
+        missing = max(kernel - side, 0)
+        if stride <= kernel < side:
+            missing = (kernel - side) % stride
         padding.append(math.ceil(missing / 2))
         sides.append((side + 2 * padding[-1] - kernel) // stride + 1)
     return Convolution(planes[0], kernel, stride, (padding[0], padding[1]), (channels, sides[0], sides[1]))

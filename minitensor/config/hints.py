@@ -35,6 +35,8 @@ _EQUIVALENTS: dict[str, dict[str, str]] = {
     "alpha": {"temperature": ""},
     "autotune": {"temperature_lr": "0 turns tuning off"},
     "vf_coef": {"critic_lr": "the critic has an optimiser of its own"},
+    "features_dim": {"encoder_hidden": ""},
+    "n_stack stack_size": {"frame_stack": ""},
     "clip_coef clip_ratio": {"clip_range": ""},
     "target_kl": {"max_kl": ""},
     "cg_max_steps": {"cg_steps": ""},

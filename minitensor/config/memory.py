@@ -11,6 +11,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from minitensor.backends import limits
+from minitensor.config.encoder import EncoderSettings
+from minitensor.spaces.images import Images
 
 MAX_COUNTS = {"workers": 1024, "predictors": 1024, "trainers": 1024}
 MAX_LAYERS = 1000
@@ -18,6 +20,7 @@ MAX_PYTHON_ENVS = 1_000_000
 
 _FLOAT_BYTES = 4
 _INDEX_BYTES = 8
+_WEIGHT_COPIES = 4  # a weight, its gradient, and Adam's two moments
 _PYTHON_ENV_BYTES = 2**10  # the smallest environment, with its generator and its latest step
 _WORKER_BYTES = 2**21  # a forked interpreter's own pages
 
@@ -26,7 +29,9 @@ _ORDINARY = {
     "batch_size": 128,
     "batches_per_draw": 50,
     "buffer_size": 100_000,
+    "conv_channels": 64,
     "critic_embedding": 16,
+    "encoder_hidden": 512,
     "envs": 8,
     "epochs": 10,
     "hidden": 128,
@@ -51,6 +56,7 @@ def check_memory(
     observation_width: int,
     action_width: int,
     *,
+    images: Images | None = None,
     ranks: int = 1,
     on_host: bool = True,
     python_envs: bool = True,
@@ -60,16 +66,24 @@ def check_memory(
     `settings` holds every setting that the agent has, defaults included, and none that it lacks. The
     estimate is for one of the `ranks`. If not `on_host`, tensors live on a GPU, whose allocator reports
     its own limit. `python_envs` says whether each copy of the environment is a Python object to be made.
+    `observation_width` does not count the `images`.
     """
     _check_counts(settings, python_envs)
     own = _share_of_rank(settings, ranks)
     step_width = 2 * observation_width + action_width + 2  # with the reward, and whether it was the last
+    pixel_width = 0  # the memory of a step's images, counted in floats
+    if images:
+        pixel_width = 2 * images.size // (_FLOAT_BYTES if images.dtype == "uint8" else 1)
 
-    needs = list(_collection_needs(own, step_width, python_envs))
+    needs = list(_collection_needs(own, step_width + pixel_width, python_envs))
     if on_host:
         needs += _network_needs(own, observation_width, action_width)
-        needs += _replay_needs(own, step_width)
-        needs += _rollout_needs(own, step_width)
+        needs += _rollout_needs(own, step_width + pixel_width)
+        # A buffer compresses bytes, and checks their memory itself as it fills.
+        is_compressed = images and images.dtype == "uint8"
+        needs += _replay_needs(own, step_width if is_compressed else step_width + pixel_width)
+    if on_host and images:
+        needs += _image_needs(own, images, pixel_width)
     _check_total(needs, limits.available_memory(), "of memory is available", settings)
 
     # A limit on address space applies to each process by itself.
@@ -84,8 +98,9 @@ def _check_counts(settings: Mapping[str, Any], python_envs: bool) -> None:
             raise ValueError(f"{name} must be at most {most:,}, got {settings[name]:,}")
     if python_envs and settings["envs"] > MAX_PYTHON_ENVS:
         raise ValueError(f"envs must be at most {MAX_PYTHON_ENVS:,}, got {settings['envs']:,}")
-    if len(settings.get("hidden", ())) > MAX_LAYERS:
-        raise ValueError(f"hidden must have at most {MAX_LAYERS:,} layers, got {len(settings['hidden']):,}")
+    for name in ("hidden", "conv_channels", "encoder_hidden"):
+        if len(settings.get(name, ())) > MAX_LAYERS:
+            raise ValueError(f"{name} must have at most {MAX_LAYERS:,} layers, got {len(settings[name]):,}")
 
 
 def _share_of_rank(settings: Mapping[str, Any], ranks: int) -> dict[str, Any]:
@@ -110,8 +125,7 @@ def _network_needs(settings: Mapping[str, Any], observation_width: int, action_w
     hidden = settings.get("hidden", ())
     weights = sum(inputs * outputs for inputs, outputs in pairwise([observation_width, *hidden]))
     networks = 2 if "critic_lr" in settings else 1
-    copies = 4  # a weight, its gradient, and Adam's two moments
-    yield Need("the networks", networks * weights * copies * _FLOAT_BYTES, ("hidden",))
+    yield Need("the networks", networks * weights * _WEIGHT_COPIES * _FLOAT_BYTES, ("hidden",))
 
     acting = settings["envs"] * (_prediction_width(hidden) + action_width)
     yield Need("acting", acting * _FLOAT_BYTES, ("envs", "hidden"), in_workers=True)
@@ -125,6 +139,27 @@ def _network_needs(settings: Mapping[str, Any], observation_width: int, action_w
     if "quantiles" in settings and settings.get("distributional", True):
         pairs = settings["batch_size"] * settings["quantiles"] ** 2
         yield Need("the quantile loss", pairs * _FLOAT_BYTES, ("quantiles", "batch_size"))
+
+
+def _image_needs(settings: Mapping[str, Any], images: Images, pixel_width: int) -> Iterator[Need]:
+    rows = _rows_in_update(settings)
+    batch = "batch_size" if "batch_size" in settings else "rollout"
+    yield Need("a batch's images", rows * pixel_width // 2 * _FLOAT_BYTES, (batch,))
+    if "hidden" not in settings:  # the networks are the user's own
+        return
+
+    encoder = EncoderSettings.among(settings)
+    weights = 0
+    activations = 0  # of one row
+    for image in images.leaves:
+        convolutions = encoder.convolutions(image.planes)
+        weights += sum(one.input_channels * one.kernel**2 * one.output[0] for one in convolutions)
+        sizes = [math.prod(one.output) for one in convolutions]
+        weights += sum(inputs * outputs for inputs, outputs in pairwise([sizes[-1], *encoder.encoder_hidden]))
+        activations += sum(sizes) + sum(encoder.encoder_hidden)
+    shape = ("conv_channels", "encoder_hidden")
+    yield Need("the image encoder", weights * _WEIGHT_COPIES * _FLOAT_BYTES, shape)
+    yield Need("the image encoder's update", rows * activations * _FLOAT_BYTES, (batch, *shape))
 
 
 def _prediction_width(hidden: Sequence[int]) -> int:
@@ -170,12 +205,12 @@ def _check_total(needs: list[Need], available: float, kind: str, settings: Mappi
         return
 
     def excess(name: str) -> float:
-        value = max(settings[name]) if name == "hidden" else settings[name]
+        value = max(settings[name]) if isinstance(settings[name], tuple | list) else settings[name]
         return math.log(value) - math.log(_ORDINARY[name])
 
     largest_need = max(needs, key=lambda need: need.size)
-    name = max(filter(settings.get, largest_need.settings), key=excess)
-    value = list(settings[name]) if name == "hidden" else f"{settings[name]:,}"
+    name = max(filter(settings.get, largest_need.settings), key=excess, default=largest_need.settings[0])
+    value = list(settings[name]) if isinstance(settings[name], tuple | list) else f"{settings[name]:,}"
     raise MemoryError(
         f"{name}={value} is too large: the run needs at least {_gibibytes(total)}, with "
         f"{_gibibytes(largest_need.size)} for {largest_need.purpose}, and {_gibibytes(int(available))} {kind}"

@@ -73,10 +73,12 @@ def _check_memory(plan: Plan, layout: Layout, factory: EnvFactory, has_own_netwo
     if has_own_networks:
         del settings["hidden"]
     observation_space, action_space = make.spaces(factory.env)
+    observations = Observations.of(observation_space, settings["images"])
     check_memory(
         settings,
-        Observations.of(observation_space).width,
+        observations.width,
         actions_of(action_space).width,
+        images=observations.images,
         ranks=layout.ranks.size,
         on_host=selection.current().is_host,
         python_envs=factory.can_copy and not make.tensor_env(factory.env),
