@@ -49,7 +49,7 @@ class EncoderSettings(Settings):
                 f"shape {planes} they are {', '.join(str(list(column)) for column in columns)}"
             )
 
-        layers = []
+        layers: list[Convolution] = []
         for channels, kernel, stride in zip(*columns, strict=True):
             if self.conv_kernels and kernel > min(planes[1:]):
                 raise ValueError(

@@ -95,7 +95,7 @@ class Policy:
         vectors, pixels, batch = self.observations.encode_rows(observation)
         inputs = [vectors] if pixels is None else trace_inputs(vectors, pixels)
         if self._compile or self._is_worth_recording(len(vectors)):
-            encoded = self._replay(*inputs).numpy()  # type: ignore[arg-type]
+            encoded = self._replay(*inputs).numpy()
         else:
             with selection.using(self._backend):
                 encoded = self._encoded_actions(*map(Tensor, inputs)).numpy()

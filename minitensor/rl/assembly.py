@@ -73,7 +73,7 @@ def _check_memory(plan: Plan, layout: Layout, factory: EnvFactory, has_own_netwo
     if has_own_networks:
         del settings["hidden"]
     observation_space, action_space = make.spaces(factory.env)
-    observations = Observations.of(observation_space, settings["images"])
+    observations = Observations.of(observation_space, str(settings["images"]))
     check_memory(
         settings,
         observations.width,

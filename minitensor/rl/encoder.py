@@ -64,7 +64,8 @@ class ImageEncoder(Layer):
 
     def _checked_width(self, network: Layer, image: Leaf) -> int:
         dtype = self._images.dtype
-        needs = f"the encoder must be a Layer from {dtype} images (batch, *{image.planes}) to (batch, width)"
+        axes = ", ".join(map(str, image.planes))
+        needs = f"the encoder must be a Layer from {dtype} images (batch, {axes}) to (batch, width)"
         if not isinstance(network, Layer):
             raise TypeError(f"{needs}, or a function of their shape that makes one; got {network!r}")
         try:

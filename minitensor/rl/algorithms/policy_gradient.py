@@ -99,7 +99,7 @@ class PolicyGradient(OnPolicyAgent):
         self.actor_optimizer = self.adam(self.actor.parameters(), "actor_lr", **self.adam_options)
 
     def encoder_weight(self, network: Layer, inputs: Tensor) -> float:
-        return self.settings.critic_weight if network is self.critic else 1.0  # type: ignore[no-any-return]
+        return self.settings.critic_weight if network is self.critic else 1.0
 
     def named_tensors(self) -> dict[str, Tensor]:
         return super().named_tensors() | state.prefixed("returns", self.return_normalizer.tensors())

@@ -47,3 +47,28 @@ class Spot(gymnasium.Env):
             reward = float(action == self.side)
         self.steps += 1
         return self.look(), reward, self.steps == 4, False, {}
+
+
+class SpotWithGoal(Spot):
+    """Two cameras, a vector and goals. The goal achieved is the latest action."""
+
+    def __init__(self):
+        super().__init__(self.with_goals, continuous=True)
+
+    def with_goals(self, frame):
+        return {
+            "front": np.stack([frame] * 3, axis=-1),
+            "wrist": frame[:8, :9].copy(),
+            "joints": np.zeros(2, np.float32),
+            "desired_goal": np.full(1, 0.5, np.float32),
+            "achieved_goal": np.zeros(1, np.float32),
+        }
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -(np.abs(achieved_goal - desired_goal).sum(axis=-1) > 0.2).astype(np.float32)
+
+    def step(self, action):
+        observation, _, ended, _, info = super().step(action)
+        observation["achieved_goal"] = np.array(action, np.float32)
+        reward = self.compute_reward(observation["achieved_goal"], observation["desired_goal"], info)
+        return observation, float(reward), False, ended, info
