@@ -64,7 +64,7 @@ from minitensor.nn.softmax import log_softmax, logsumexp, softmax
 from minitensor.nn.upsample import Upsample
 from minitensor.padding import pad
 from minitensor.parameter import Parameter
-from minitensor.random import permutation, rand, randint, randn, seed
+from minitensor.random import get_rng_state, permutation, rand, randint, randn, seed, set_rng_state
 from minitensor.reductions import (
     all,
     any,
@@ -147,6 +147,7 @@ __all__ = [
     "floor",
     "full",
     "get_backend",
+    "get_rng_state",
     "gradcheck",
     "init",
     "isfinite",
@@ -180,6 +181,7 @@ __all__ = [
     "save",
     "seed",
     "set_backend",
+    "set_rng_state",
     "sigmoid",
     "sign",
     "sin",

@@ -31,7 +31,7 @@ class Flag:
 
     def get(self, owner: object) -> Any:
         """The value. The recording in progress now depends on it."""
-        value = self.peek(owner)
+        value = owner.__dict__.get(self.key, self.default)
         if conditions := _conditions.get():
             conditions.needed.setdefault((self, id(owner)), (self, owner, value))
         return value
@@ -48,16 +48,27 @@ def note_change() -> None:
     _epoch = object()
 
 
+def note_container(container: list[Any] | dict[Any, Any]) -> None:
+    """The recording in progress depends on what this list or dict holds."""
+    conditions = _conditions.get()
+    if conditions and not any(container is known for known in conditions.containers):
+        conditions.containers.append(container)
+
+
 class Conditions:
-    """The flags that one recording depends on, and those that it leaves changed."""
+    """The flags and the containers that one recording depends on, and the flags that it leaves changed."""
 
     def __init__(self) -> None:
         self.needed: dict[tuple[Flag, int], tuple[Flag, object, Any]] = {}  # (flag, owner, value) for each
         self.changes: list[tuple[Flag, object, Any]] = []
+        self.containers: list[Any] = []
+        self.contents: list[Any] = []  # a copy of each container
         self._held_in: object = None
 
     def hold(self) -> bool:
-        """Whether each flag is as the recording found it."""
+        """Whether each flag and container is as the recording found it."""
+        if self.containers != self.contents:
+            return False
         epoch = _epoch
         if epoch is not self._held_in:
             if any(flag.peek(owner) != value for flag, owner, value in self.needed.values()):
@@ -80,6 +91,7 @@ def noting_conditions() -> Iterator[Conditions]:
         yield conditions
     finally:
         _conditions.reset(token)
+        conditions.contents = [container.copy() for container in conditions.containers]
         for flag, owner, value in conditions.needed.values():
             if flag.peek(owner) != value:
                 conditions.changes.append((flag, owner, flag.peek(owner)))

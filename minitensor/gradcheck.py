@@ -44,7 +44,7 @@ def gradcheck(
 
 def _float64_copy(layer: Any) -> Any:
     if isinstance(layer, Layer):
-        return layer.copy("float64")
+        return Layer.requires_grad_(layer.copy("float64"))
     memo: dict[Any, Any] = {COPY_FLOATS_AS: dtypes.FLOAT64}
     for tensor in tensors_in(python_state.attributes_of(layer)):
         if tensor.view.buffer.owner is not None:  # kept from a recording, so it has no value

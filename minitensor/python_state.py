@@ -106,12 +106,12 @@ def _position_of(stream: Any) -> str:
     return repr(stream) if isinstance(stream, itertools.count) else str(operator.length_hint(stream))
 
 
-def _names_in(code: CodeType) -> set[str]:
+def names_in(code: CodeType) -> set[str]:
     """The globals and attributes that some code mentions."""
     names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            names |= _names_in(constant)
+            names |= names_in(constant)
     return names
 
 
@@ -299,7 +299,7 @@ class Snapshot:
         while called := [f for f in waiting if f not in self._methods or f.__name__ in names]:
             waiting = [function for function in waiting if function not in called]
             for function in called:
-                names |= _names_in(function.__code__)
+                names |= names_in(function.__code__)
         return None if names & _READS_ANY_ATTRIBUTE else names
 
     def _is_users(self, module_name: str | None) -> bool:
@@ -369,7 +369,7 @@ class Snapshot:
             yield name, getattr(value, "__wrapped__", None)  # a library's decorator
         else:
             self._functions.append(value)
-            yield from self._watch(_Globals(name, value.__globals__, _names_in(value.__code__)))
+            yield from self._watch(_Globals(name, value.__globals__, names_in(value.__code__)))
             yield from self._watch(Holder(name, value))
             yield from zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
             for default in (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()):

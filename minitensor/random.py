@@ -41,9 +41,26 @@ _override: ContextVar[Tensor | None] = ContextVar("stream", default=None)
 
 def seed(seed: int) -> None:
     """Restart the default stream, which initialises layers and feeds `rand` and the other draws."""
-    global _default_state
     recording.refuse("seed", "call seed() before the function")
-    _default_state = _initial_state(seed, 0)
+    set_rng_state(_initial_state(seed, 0))
+
+
+def get_rng_state() -> Array:
+    """How far the default stream has gone on the current backend, as an array to keep in a checkpoint."""
+    return _default_stream().numpy()
+
+
+def set_rng_state(state: Any) -> None:
+    """Put the default stream back to what `get_rng_state()` gave."""
+    global _default_state
+    recording.refuse("set the random state", "call set_rng_state() before the function")
+    array = np.array(state)
+    if array.shape != (2,) or array.dtype != np.int64:
+        raise ValueError(
+            f"set_rng_state takes what get_rng_state() gave, two int64 numbers; got {array.dtype} of shape "
+            f"{array.shape}"
+        )
+    _default_state = array
     for stream in _default_streams.values():
         stream[...] = _default_state  # in place, since recorded programs hold its address
 
@@ -58,13 +75,17 @@ def drawing_from(stream: Tensor) -> Iterator[None]:
         _override.reset(token)
 
 
+def _default_stream() -> Tensor:
+    backend = selection.current()
+    if backend not in _default_streams:
+        _default_streams[backend] = wrap(recording.constant(backend, _default_state))
+    return _default_streams[backend]
+
+
 def _draw(function: str, shape: tuple[ShapeLike, ...], dtype: Any) -> Tensor:
     stream = _override.get()
     if stream is None:
-        backend = selection.current()
-        if backend not in _default_streams:
-            _default_streams[backend] = wrap(recording.constant(backend, _default_state))
-        stream = _default_streams[backend]
+        stream = _default_stream()
     return wrap(
         dispatch.random(function, stream.view, conversion.to_shape(*shape), dtypes.parse_float(dtype))
     )

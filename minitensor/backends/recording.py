@@ -135,13 +135,19 @@ def allocate(backend: Backend, shape: Shape, dtype: DType) -> View:
 
 
 def merged_sources(first: Mapping[int, int], second: Mapping[int, int]) -> Mapping[int, int]:
-    """The sources of what is computed from two buffers: each layer's latest forward pass."""
+    """The sources of what is computed from two buffers: each layer's latest forward pass.
+
+    Where two passes of one layer meet, the earlier is noted too, under the negative of the layer's id.
+    """
     if not first or not second or first is second:
         return first or second
     merged = dict(first)
     for layer, number in second.items():
-        if number > merged.get(layer, -1):
-            merged[layer] = number
+        known = merged.setdefault(layer, number)
+        if known != number:
+            merged[layer] = max(known, number)
+            if layer > 0:
+                merged[-layer] = max(merged.get(-layer, 0), min(known, number))
     return merged
 
 

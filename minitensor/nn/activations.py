@@ -10,7 +10,7 @@ import math
 
 from minitensor.checks import real_number, unknown
 from minitensor.functions import erf, exp, maximum, sigmoid, tanh, where
-from minitensor.nn.layer import Layer
+from minitensor.nn.layer import Layer, refuse_tuple
 from minitensor.nn.tangents import Moves
 from minitensor.tensor import Tensor
 
@@ -32,6 +32,7 @@ class _Activation(Layer):
         return y, (y if self._saves_output else z)
 
     def forward(self, x: Tensor) -> Tensor:
+        refuse_tuple(self, x)
         y, self._saved = self.activate_and_save(x)
         return y
 

@@ -105,6 +105,22 @@ class BackwardPass:
         return False if all(dx in misplaced for _, dx in pairs) else None
 
 
+def warn_if_meant_for_earlier_call(layer: Any, call: ForwardPass, sources: Mapping[int, int]) -> None:
+    """Outside any layer, an unnamed backward pass is about to go through `call` a second time.
+
+    `sources` are those of the call's output and of its gradient.
+    """
+    earlier = sources.get(-id(layer), 0)
+    # A layer that keeps nothing may return its input, and so only seem to depend on an earlier call.
+    if earlier > call.latest_finished and (call.kept or call.inner):
+        warnings.warn(
+            f"{type(layer).__name__}.compute_gradient() is going back through its latest call again, and "
+            "never went back through an earlier call that feeds the same result. If this gradient is for "
+            f"that call, it is wrong. {_ADVICE}",
+            stacklevel=3,
+        )
+
+
 def calls_within(forward: ForwardPass, layer: Any) -> list[ForwardPass]:
     """The calls of `layer` that a pass made, in order. If it made none itself, those of its inner passes."""
     if own := forward.inner.get(id(layer)):

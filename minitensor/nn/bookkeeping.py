@@ -13,9 +13,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from minitensor.backends import recording
+from minitensor.backends import conversion, recording
+from minitensor.backends.dtypes import FLOAT64
 from minitensor.backends.ops import Op
-from minitensor.nn.backward_pass import BackwardPass
+from minitensor.nn.backward_pass import BackwardPass, warn_if_meant_for_earlier_call
+from minitensor.nn.changes import is_layer, watch
 from minitensor.nn.forward_pass import (
     LOSS,
     NO_PASS,
@@ -24,9 +26,9 @@ from minitensor.nn.forward_pass import (
     latest_pass,
     note_source,
     running,
+    sources_of,
     tensors_in,
 )
-from minitensor.nn.mode import STRUCTURE
 from minitensor.nn.output_gradients import Like, Signature, describe
 from minitensor.nn.prediction import forward_without_keeping
 from minitensor.parameter import Parameter, discarding_gradients
@@ -62,12 +64,35 @@ def pending(loss: Any) -> ForwardPass:
     return forward
 
 
-def _as_input(value: Any) -> Any:
+def _as_input(layer: Any, value: Any) -> Any:
+    """An array becomes a tensor. Its floats become float32, unless they and the layer are float64."""
     if isinstance(value, ArrayArgument):
-        return as_tensor(value)
+        is_precise = value.view.dtype == FLOAT64 and _is_float64(layer)
+        return wrap(value.view) if is_precise else as_tensor(value)
     if isinstance(value, Tensor):  # a Parameter that a layer kept would pass for one of its own
         return wrap(value.view) if isinstance(value, Parameter) else value
-    return Tensor(value) if hasattr(value, "__array__") else value
+    if not hasattr(value, "__array__"):
+        return value
+    array = conversion.to_numpy(value)
+    return Tensor(array, FLOAT64 if array.dtype == FLOAT64 and _is_float64(layer) else None)
+
+
+def _is_float64(layer: Any) -> bool:
+    """Whether the layer's first parameter is float64."""
+    waiting = [layer]
+    seen = set()
+    while waiting:
+        member = waiting.pop()
+        if isinstance(member, Parameter):
+            return member.dtype == FLOAT64
+        if id(member) in seen:
+            continue
+        seen.add(id(member))
+        if is_layer(member):
+            member = vars(member)
+        if isinstance(member, (list, tuple, dict)):
+            waiting += reversed(member.values() if isinstance(member, dict) else member)
+    return False
 
 
 def managed_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -81,10 +106,10 @@ def managed_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
         # The usual call has one tensor in and one out. It takes short cuts, for eager code's sake.
         has_one_input = len(args) == 1 and type(args[0]) is Tensor and not kwargs
         if not has_one_input:
-            args = tuple(map(_as_input, args))
+            args = tuple([_as_input(layer, arg) for arg in args])
         recorded = recording.active()
         if recorded:
-            STRUCTURE.get(layer)
+            watch(layer)
         if callers_pass is NO_PASS:
             return forward_without_keeping(forward, layer, args, kwargs)
 
@@ -109,10 +134,14 @@ def managed_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
         if type(output) is Tensor:
             buffer, shape, _, _ = output.view
             this_pass.output = tuple.__new__(Like, (shape, buffer.dtype, buffer.backend))
-            buffer.sources = {**buffer.sources, id(layer): this_pass.number}
+            note_source(buffer, layer, this_pass.number)
+            this_pass.sources = buffer.sources
         else:
             this_pass.output = describe(output)
-            note_source(output, layer, this_pass.number)
+            for tensor in tensors_in(output):
+                if not isinstance(tensor, Parameter):
+                    note_source(tensor.view.buffer, layer, this_pass.number)
+            this_pass.sources = sources_of(output)
 
         layer.__dict__["latest_forward_pass"] = this_pass
         if callers_pass is not None:
@@ -156,7 +185,7 @@ def managed_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
             if signature.ends_in_flag(gradients):
                 parameters = gradients[-1]
                 gradients = gradients[:-1]
-            gradients = tuple(map(_as_input, signature.in_order(gradients, options)))
+            gradients = tuple([_as_input(layer, dy) for dy in signature.in_order(gradients, options)])
         if forward_pass is not None:
             _check_belongs(layer, forward_pass)
         caller, outer = running.get()
@@ -171,8 +200,15 @@ def managed_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
             if type(output) is Like and output.dtype.kind != "f" and gradients and gradients[0] is None:
                 return None  # whole numbers have no gradient
             gradients = signature.fitted(layer, gradients, output)
+        earlier_calls = {}
         if not is_inner:
             _warn_if_of_another_output(layer, gradients, forward, forward_pass is not None)
+            earlier_calls = _earlier_calls(forward, gradients)
+            if forward.has_had_backward and forward_pass is None:
+                warn_if_meant_for_earlier_call(layer, forward, earlier_calls)
+        forward.has_had_backward = True
+        if forward is not (latest := layer.latest_forward_pass):
+            latest.latest_finished = max(latest.latest_finished, forward.number)
 
         this_pass = BackwardPass()
         this_pass.forward = forward
@@ -192,12 +228,22 @@ def managed_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
         if is_inner and outer.remaining and forward_pass is None:
             outer.note_step(layer, forward, dx)
         for tensor in (dx,) if type(dx) is Tensor else tensors_in(dx):
-            tensor.view.buffer.sources = {}  # it is no longer a loss's own gradient
+            tensor.view.buffer.sources = earlier_calls  # it is no longer a loss's own gradient
         if not is_inner and parameters and (listener := _listener.get()):
             listener(layer, forward.input, dx)
         return dx
 
     return managed
+
+
+def _earlier_calls(forward: ForwardPass, gradients: Any) -> dict[int, int]:
+    """The sources that say which layers have fed the loss more than once. They travel back with dx."""
+    earlier: dict[int, int] = {}
+    for sources in (forward.sources, sources_of(gradients)):
+        for key, number in sources.items():
+            if key < 0:
+                earlier[key] = max(number, earlier.get(key, 0))
+    return earlier
 
 
 def _check_belongs(layer: Any, forward_pass: object) -> None:

@@ -14,13 +14,15 @@ from typing import Any
 from minitensor import flags, python_state
 from minitensor.backends import recording
 from minitensor.backends.memory import Buffer
-from minitensor.nn.mode import MODE_KEY, STRUCTURE
+from minitensor.nn.changes import STRUCTURE, is_layer
+from minitensor.nn.mode import MODE_KEY
 from minitensor.parameter import Parameter
 from minitensor.python_state import MISSING
 from minitensor.replay import refill
 from minitensor.tensor import Tensor
 
 # A buffer's `sources` map each layer's id to the number of the forward pass that its values come from.
+# If they come from an earlier pass too, its number is under the negative of the id.
 PREDICTED = 0  # in place of a pass's number
 LOSS = 0  # in place of a layer's id: the values come from a loss's gradient
 
@@ -33,7 +35,7 @@ Marked = tuple[Buffer, int, int]
 
 _pass_numbers = itertools.count(1)
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
-_SIMPLE = frozenset((int, float, bool, str, type(None)))
+_SIMPLE = frozenset((int, float, bool, str, frozenset, type(None)))
 _CONTAINERS = (tuple, list, dict)
 
 
@@ -52,10 +54,12 @@ class ForwardPass:
     kept: Sequence[Marked] = ()
     weights: Sequence[Marked] = ()
     state: Mapping[str, Marked] = _NOTHING
+    has_had_backward = False
+    latest_finished = 0  # the number of the layer's latest earlier call that has had a backward pass
 
     def __init__(self, sources: Mapping[int, int] = _NOTHING) -> None:
         self.number = next(_pass_numbers)
-        self.sources = sources  # of a loss's prediction
+        self.sources = sources  # of a layer's output, or of a loss's prediction
         recorded = recording.active()
         self.recorded_in = recorded and recorded.identity
 
@@ -77,7 +81,10 @@ class ForwardPass:
         previous = attributes.pop("latest_forward_pass", None)
         if flags.predicting.get():
             attributes[MODE_KEY] = False
-        kept_names = previous.kept_names if previous else ()
+        kept_names: Collection[str] = ()
+        if previous:
+            kept_names = previous.kept_names
+            self.latest_finished = previous.number if previous.has_had_backward else previous.latest_finished
         self.kept = kept = []
         self.weights = weights = []
         for name, value in attributes.items():
@@ -107,7 +114,7 @@ class ForwardPass:
         contents = list(self.contents)
         waiting = [value]
         for item in waiting:  # it grows as the search goes
-            if type(item) in _SIMPLE or hasattr(type(item), "named_members"):  # a layer keeps its own
+            if type(item) in _SIMPLE or is_layer(item):  # a layer keeps its own
                 continue
             if isinstance(item, Tensor):
                 found.append(item)
@@ -257,9 +264,18 @@ def tensors_in(value: Any) -> Sequence[Tensor]:
     return found
 
 
-def note_source(output: Any, layer: Any, number: int) -> None:
-    """Mark the output as coming from the layer's pass of this number."""
-    for tensor in tensors_in(output):
-        if not isinstance(tensor, Parameter):
-            buffer = tensor.view.buffer
-            buffer.sources = {**buffer.sources, id(layer): number}
+def sources_of(value: Any) -> Mapping[int, int]:
+    """The sources of all the tensors in nested tuples, lists and dicts."""
+    sources = _NOTHING
+    for tensor in tensors_in(value):
+        sources = recording.merged_sources(sources, tensor.view.buffer.sources)
+    return sources
+
+
+def note_source(buffer: Buffer, layer: Any, number: int) -> None:
+    """Mark an output as coming from the layer's pass of this number."""
+    key = id(layer)
+    sources = {**buffer.sources, key: number}
+    if key in buffer.sources:
+        sources[-key] = buffer.sources[key]
+    buffer.sources = sources

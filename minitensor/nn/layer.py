@@ -4,20 +4,28 @@ from __future__ import annotations
 
 import copy
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from minitensor import state, trees
 from minitensor.backends import conversion, dtypes, recording
-from minitensor.nn import bookkeeping, prediction
+from minitensor.nn import bookkeeping, changes, prediction
 from minitensor.nn.forward_pass import ForwardPass, running, tensors_in
-from minitensor.nn.mode import Mode, note_new_structure
+from minitensor.nn.mode import Mode
 from minitensor.parameter import Parameter
 from minitensor.tensor import COPY_FLOATS_AS, Tensor
 
 Self = TypeVar("Self", bound="Layer")
+
+
+class IncompatibleKeys(NamedTuple):
+    """What `load_state_dict(..., strict=False)` left out."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
 
 
 class Layer:
@@ -118,18 +126,34 @@ class Layer:
         for parameter in self.parameters():
             parameter.grad = None
 
+    def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
+        """Freeze every parameter with False, or unfreeze them."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
     def state_dict(self) -> state.StateDict:
         """Copies of the parameters and of the other state, as NumPy arrays."""
         return state.snapshot(self.named_tensors())
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take what `state_dict()` gave, here or in PyTorch. A state that does not fit changes nothing."""
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Take what `state_dict()` gave, here or in PyTorch. A state that does not fit changes nothing.
+
+        With `strict=False`, keys that only one side has are skipped, and returned. Shapes must still match.
+        """
         tensors = self.named_tensors()
+        skipped = IncompatibleKeys([], [])
         if isinstance(state_dict, Mapping):
             state_dict = {name: _as_array(value) for name, value in state_dict.items()}
             if not state_dict.keys() <= tensors.keys():
                 state_dict = _without_aliases(self, tensors, state_dict)
+            if not strict:
+                skipped.missing_keys.extend(name for name in tensors if name not in state_dict)
+                skipped.unexpected_keys.extend(name for name in state_dict if name not in tensors)
+                tensors = {name: tensor for name, tensor in tensors.items() if name in state_dict}
+                state_dict = {name: state_dict[name] for name in tensors}
         state.restore(tensors, state_dict)
+        return skipped
 
     def copy(self: Self, dtype: Any = None) -> Self:
         """The same layer in its own memory, with no gradients and no forward pass: a target network."""
@@ -155,9 +179,14 @@ class Layer:
                 f"{type(self).__name__}.{name} is a Parameter, and replacing it would stop its training: "
                 f"assign into it with `layer.{name}[...] = value`"
             )
-        swaps_layer = name in self.__dict__ and (isinstance(old, Layer) or isinstance(value, Layer))
-        if swaps_layer and value is not old and current is None and not recording.active():
-            note_new_structure(self)
+        if name == "requires_grad" and name not in changes.names_in_passes(self):
+            warnings.warn(
+                f"setting {type(self).__name__}.requires_grad does not freeze or unfreeze its parameters: "
+                f"call layer.requires_grad_({value})",
+                stacklevel=2,
+            )
+        if current is None and not recording.active():
+            changes.note_assignment(self, name, value)
         is_being_built = self.latest_forward_pass is None
         if type(value) is Tensor and is_being_built and name not in self.state_tensor_names:
             super().__setattr__("state_tensor_names", (*self.state_tensor_names, name))
@@ -166,7 +195,7 @@ class Layer:
 
 def _as_array(value: Any) -> Any:
     """PyTorch gives NumPy no tensor that needs a gradient."""
-    return conversion.to_numpy(value.detach() if getattr(value, "requires_grad", False) else value)
+    return conversion.to_numpy(value.detach() if hasattr(value, "detach") else value)
 
 
 def _member_at(value: Any, path: str) -> Any:
@@ -215,13 +244,18 @@ def _set_mode(layer: Layer, mode: bool, seen: set[int]) -> None:
                 _set_mode(inner, mode, seen)
 
 
-def check_tensor(layer: Layer, x: object) -> None:
-    """Raise unless `x` is a tensor."""
+def refuse_tuple(layer: object, x: object) -> None:
+    """Raise if `x` is the several outputs of another layer."""
     if isinstance(x, tuple) and tensors_in(x):
         raise TypeError(
             f"{layer} takes one Tensor, got a tuple of {len(x)}. If a GRU or an LSTM comes before it, "
             "give that returns='output' or returns='last'"
         )
+
+
+def check_tensor(layer: Layer, x: object) -> None:
+    """Raise unless `x` is a tensor."""
+    refuse_tuple(layer, x)
     if not isinstance(x, Tensor):
         raise TypeError(f"{layer} takes a Tensor, got {type(x).__name__}: wrap it in Tensor(...)")
 

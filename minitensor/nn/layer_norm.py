@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from minitensor.checks import real_number, whole_number
@@ -15,12 +16,19 @@ from minitensor.tensor import Tensor
 class LayerNorm(Layer):
     """Shifts and scales the last axis to mean 0 and variance 1, then by a learnt weight and bias."""
 
-    def __init__(self, features: int, eps: float = 1e-5, *, dtype: Any = None) -> None:
+    def __init__(self, features: int | Sequence[int], eps: float = 1e-5, *, dtype: Any = None) -> None:
+        if isinstance(features, list | tuple):
+            if len(features) != 1:
+                raise ValueError(
+                    f"LayerNorm normalises only the last axis, got the shape {features}: join the axes with "
+                    "Flatten first"
+                )
+            features = features[0]
         self.features = whole_number("features", features)
         self.eps = real_number("eps", eps)
-        self.weight = Parameter(ones(features), dtype)
+        self.weight = Parameter(ones(self.features), dtype)
         """(features,). It starts at 1."""
-        self.bias = Parameter(zeros(features), dtype)
+        self.bias = Parameter(zeros(self.features), dtype)
         """(features,). It starts at 0."""
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a captured function must notice of a layer: its mode, and which layers it holds."""
+"""A layer's mode, training or evaluation, which a captured function must notice."""
 
 from __future__ import annotations
 
@@ -7,16 +7,8 @@ from typing import Any
 import numpy as np
 
 from minitensor import flags
-from minitensor.backends import recording
 
 MODE_KEY = flags.Flag("training", True).key
-STRUCTURE = flags.Flag("structure", 0)  # counts the changes to which layers a layer holds
-
-
-def note_new_structure(layer: Any) -> None:
-    """Call it before changing which layers `layer` holds. Recordings that used it are then made afresh."""
-    recording.refuse("change a network's layers", "a replay would not repeat that. Change them outside")
-    STRUCTURE.set(layer, STRUCTURE.get(layer) + 1)
 
 
 class Mode:

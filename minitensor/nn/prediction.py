@@ -9,6 +9,7 @@ from typing import Any
 from minitensor import flags, python_state, trees
 from minitensor.backends import recording
 from minitensor.nn.forward_pass import NO_PASS, PREDICTED, note_source, running, tensors_in
+from minitensor.parameter import Parameter
 from minitensor.tensor import Tensor
 
 _COPIED = frozenset((list, dict, set, MethodType))
@@ -64,7 +65,8 @@ def forward_without_keeping(forward: Callable[..., Any], layer: Any, args: Any, 
             if x.view.buffer is tensor.view.buffer:
                 break
         else:
-            note_source(tensor, layer, PREDICTED)
+            if not isinstance(tensor, Parameter):
+                note_source(tensor.view.buffer, layer, PREDICTED)
     return output
 
 

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
 
+from minitensor.backends import recording
 from minitensor.nn.activations import activation_layer, check_activation
+from minitensor.nn.changes import note_new_structure, watch
 from minitensor.nn.distinct_windows import with_distinct_windows
 from minitensor.nn.layer import Layer
 from minitensor.nn.layer_norm import LayerNorm
 from minitensor.nn.linear import Linear
-from minitensor.nn.mode import STRUCTURE, note_new_structure
 from minitensor.nn.tangents import Moves, tangent
 from minitensor.tensor import Tensor
 
@@ -36,6 +37,9 @@ class Sequential(Layer):
         """Run the layers from first to last."""
         if type(self).compute_gradient is Sequential.compute_gradient:  # a subclass's own expects `layers`
             self._faster_layers = with_distinct_windows(self.layers, x)
+        if self._faster_layers:
+            for layer in self.layers:  # some are not called, but their weights and settings are used
+                watch(layer)
         for layer in self._faster_layers or self.layers:
             if more or options:
                 x = layer(x, *more, **options)
@@ -91,7 +95,8 @@ class Sequential(Layer):
         return self
 
     def _read(self) -> list[Layer]:
-        STRUCTURE.get(self)  # a recording in progress holds only while they stay the same
+        if recording.active():
+            watch(self)
         return self.layers
 
     def _edited(self) -> list[Layer]:

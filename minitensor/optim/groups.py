@@ -76,6 +76,9 @@ class ParameterGroup(MutableMapping[str, Any]):
         self.fixed_settings = {name: value for name, value in settings.items() if name != "lr"}
         # What ops read: lr, then any others. It is a tensor, so that a replay sees a new lr.
         self.numbers = Tensor(np.array(numbers), "float64")
+        # The rate before any schedule was made, and the rate that making the latest one left.
+        self.initial_lr: float | None = None
+        self.scheduled_lr: float | None = None
 
     def lr_tensor(self) -> Tensor:
         """The learning rate as it is now: a float64 scalar that, like a float, widens nothing."""

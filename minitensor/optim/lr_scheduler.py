@@ -12,43 +12,50 @@ import numpy as np
 
 from minitensor import state
 from minitensor.backends import recording, selection
-from minitensor.checks import real_number
-from minitensor.functions import cos, minimum, where, zeros
+from minitensor.checks import real_number, whole_number
+from minitensor.functions import cos, floor, minimum, where, zeros
 from minitensor.optim.optimizer import Optimizer
 from minitensor.tensor import Tensor
 
-__all__ = ["CosineAnnealingLR", "LRScheduler", "LinearLR", "SequentialLR"]
+__all__ = ["CosineAnnealingLR", "LRScheduler", "LinearLR", "SequentialLR", "StepLR"]
 
 
 class LRScheduler(ABC):
-    """Sets each group's rate from the count of steps, and the rate that it had when the schedule was made."""
+    """Sets each group's rate from the count of steps, and from its initial rate. Subclasses write `lr_at`."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         recording.refuse("create a schedule", "build it outside")
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__} takes an optimiser first, got {type(optimizer).__name__}")
         self.optimizer = optimizer
+        groups = optimizer.param_groups
+        for group in groups:
+            if group["lr"] != group.scheduled_lr:  # otherwise a warm-up may only just have lowered it
+                group.initial_lr = group["lr"]
         with selection.using(optimizer.parameters()[0].view.buffer.backend):
             self._steps = zeros((), "int64")
-            self._base_lrs = Tensor(np.array(self._starting_rates()), "float64")
-        self._set_rates()
+            self._base_lrs = Tensor(np.array([group.initial_lr for group in groups]), "float64")
+            self._set_rates(self._starting_rates())
+        for group in groups:
+            group.scheduled_lr = group["lr"]
 
-    def _starting_rates(self) -> list[float]:
-        return self.get_last_lr()
+    def _starting_rates(self) -> Tensor:
+        """What step 0 scales. As in PyTorch, making a decay does not undo the start of a warm-up."""
+        return Tensor(np.array(self.get_last_lr()), "float64")
 
     @abstractmethod
     def lr_at(self, step: Tensor, base_lr: Tensor) -> Tensor:
         """The rates (groups,) after `step` steps, in Tensor code. Both arguments are float64."""
 
-    def _set_rates(self) -> None:
-        rates = self.lr_at(self._steps.astype("float64"), self._base_lrs)
+    def _set_rates(self, base_lrs: Tensor) -> None:
+        rates = self.lr_at(self._steps.astype("float64"), base_lrs)
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
 
     def step(self) -> None:
         """Move on by one step. Call it after the optimiser's `step`."""
         self._steps += 1
-        self._set_rates()
+        self._set_rates(self._base_lrs)
 
     def get_last_lr(self) -> list[float]:
         """Each group's rate now."""
@@ -76,7 +83,7 @@ class LRScheduler(ABC):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take what `state_dict()` gave, and set the optimiser's rates to match."""
         state.restore(self.named_tensors(), state_dict)
-        self._set_rates()
+        self._set_rates(self._base_lrs)
 
 
 class LinearLR(LRScheduler):
@@ -96,6 +103,18 @@ class LinearLR(LRScheduler):
     def lr_at(self, step: Tensor, base_lr: Tensor) -> Tensor:
         progress = minimum(step / self._length, 1)
         return base_lr * ((1 - progress) * self._start_factor + progress * self._end_factor)
+
+
+class StepLR(LRScheduler):
+    """Multiplies the rate by `gamma` after every `step_size` steps."""
+
+    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
+        self._step_size = whole_number("step_size", step_size)
+        self._gamma = real_number("gamma", gamma)
+        super().__init__(optimizer)
+
+    def lr_at(self, step: Tensor, base_lr: Tensor) -> Tensor:
+        return base_lr * self._gamma ** floor(step / self._step_size)
 
 
 class CosineAnnealingLR(LRScheduler):
@@ -133,10 +152,8 @@ class SequentialLR(LRScheduler):
             raise ValueError(f"milestones must be in rising order, got {self._milestones}")
         super().__init__(optimizer)
 
-    def _starting_rates(self) -> list[float]:
-        # Making a warm-up lowers the rates at once, so the highest that any schedule saw are the original.
-        rates: list[float] = np.max([schedule.base_lrs for schedule in self._schedules], axis=0).tolist()
-        return rates
+    def _starting_rates(self) -> Tensor:
+        return self._base_lrs
 
     def lr_at(self, step: Tensor, base_lr: Tensor) -> Tensor:
         first, *later = self._schedules

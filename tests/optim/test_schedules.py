@@ -13,6 +13,7 @@ def warm_up_then(module, optimizer, make_next):
 SCHEDULES = {
     "default": lambda s, o: s.LinearLR(o),
     "decay": lambda s, o: s.LinearLR(o, start_factor=1.0, end_factor=0.0, total_iters=9),
+    "steps": lambda s, o: s.StepLR(o, 3, 0.5),
     "cosine": lambda s, o: s.CosineAnnealingLR(o, T_max=7.0, eta_min=0.01),
     "warm-up, cosine": lambda s, o: warm_up_then(s, o, lambda: s.CosineAnnealingLR(o, 8)),
     "warm-up, decay": lambda s, o: warm_up_then(s, o, lambda: s.LinearLR(o, 0.9, 0.2, 6)),

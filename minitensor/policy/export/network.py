@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ def export(network: Layer | Callable[..., Any], example: Any, path: state.PathLi
     the shapes and dtypes. The ONNX model takes a batch of any size if its rows are independent.
     """
     recording.refuse("export", "call export() outside the function")
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"export(network, example, path) takes the path last, got {type(path).__name__}")
     path = Path(path)
     if path.suffix.lower() not in _RENDERERS:
         raise ValueError(f"cannot export to {path}: its name must end in .onnx for ONNX, or in .h for C")
