@@ -38,9 +38,10 @@ class Shaping:
         terminated = steps["terminated"]
         copies = steps["copy"].astype(int).tolist()
         for at, (copy, info) in enumerate(zip(copies, steps.infos or (), strict=True)):
-            if "lives" not in info:
+            # A vector environment that resets in the same step may give no info for an episode's last step.
+            if "lives" not in info and not (terminated[at] or steps["truncated"][at]):
                 raise ValueError(f'end_at_life_loss needs info["lives"], and info has only {list(info)}')
-            lives = int(info["lives"])
+            lives = int(info.get("lives", 0))
             # Some games show no lives for a few frames before they end. That is one ending, not two.
             has_died = not begins[at] and 0 < lives < self._lives.get(copy, 0)
             self._lives[copy] = lives
