@@ -63,7 +63,6 @@ class Parameter(Tensor):
 
     def note_step(self) -> None:
         """An optimiser has used the gradient up. If there was one, a pending backward pass is now stale."""
-        dispatch.assign(self.has_gradient.view, 0)
         writes = self.grad_sum.view.buffer.writes
         if writes != self._writes_at_step:
             dispatch.note_assignment(self.view)

@@ -272,6 +272,8 @@ class Tensor(TensorBase):
         """The sum over the given axes, or over all. The elements and the result take `dtype`, if given."""
         if dtype is not None:
             return self.astype(dtype).sum(axis, keepdims=keepdims).astype(dtype)
+        if not keepdims and (view := direct.reduce("sum", self.view, conversion.to_axes(axis, self.ndim))):
+            return self._derived(view)
         return self._reduce("sum", axis, keepdims)
 
     def prod(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:

@@ -152,9 +152,9 @@ def test_an_update_counts_passes_its_sources_on_and_can_be_undone():
     x, y = mt.ones(2) * 1, mt.ones(2) * 1
     x.view.buffer.sources = {1: 5, 2: 1}
     y.view.buffer.sources = {2: 3}
-    assert (x @ (y[:, None] + 1)).sum().view.buffer.sources == {1: 5, 2: 3}
+    assert (x @ (y[:, None] + 1)).sum().view.buffer.sources == {1: 5, 2: 3, -2: 1}
     y += x
-    assert (y.view.buffer.version, y.view.buffer.sources) == (1, {1: 5, 2: 3})
+    assert (y.view.buffer.version, y.view.buffer.sources) == (1, {1: 5, 2: 3, -2: 1})
 
     log = recording.UndoLog(exempt=[])
     with recording.logging_to(log):

@@ -102,6 +102,9 @@ def assign(out: View, source: View | float) -> View | None:
     target = _array(out, out.buffer.backend)
     if target is None or undo_log() is not None:
         return None
+    if type(source) is int and 0 <= source <= 1:  # a flag, or zeros: every dtype holds it
+        target.fill(source)
+        return out
     values: Array | float | None
     if not isinstance(source, View):
         values = source

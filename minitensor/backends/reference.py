@@ -14,13 +14,14 @@ import numpy as np
 
 from minitensor.backends import ops, reference_tables
 from minitensor.backends.base import Backend, Executable
-from minitensor.backends.dtypes import FLOAT32, FLOAT64, Array
+from minitensor.backends.dtypes import FLOAT32, FLOAT64, Array, DType
 from minitensor.backends.memory import Buffer, View, row_major_strides
 from minitensor.backends.ops import Op
 
 _CACHE_LINE = 64
 _SMALLEST_ALIGNED = 4096  # bytes; below it, aligning costs more than it saves
 _SMALLEST_NORMAL = {dtype: np.array(np.finfo(dtype).tiny) for dtype in (FLOAT32, FLOAT64)}
+_ZERO = {dtype: np.zeros((), dtype) for dtype in (FLOAT32, FLOAT64)}
 _LARGEST_BLOCK = 2**18  # elements of a convolution's windows that are copied at a time
 
 # Compiled kernels cannot warn, and backends must agree. NumPy keeps its error state in a context variable, so
@@ -140,7 +141,13 @@ def _random(op: Op, out: Array, state: Array) -> None:
 
 def _flush_denormals(moment: Array) -> None:
     # A moment that only decays would end as a denormal, which many CPUs handle far more slowly.
-    moment[np.abs(moment) < _SMALLEST_NORMAL[moment.dtype]] = 0
+    np.putmask(moment, np.abs(moment) < _SMALLEST_NORMAL[moment.dtype], _ZERO[moment.dtype])
+
+
+@functools.lru_cache(maxsize=64)
+def _scalars(dtype: DType, *numbers: float) -> list[Array]:
+    """NumPy converts a Python float at every call, which on a small array takes as long as the arithmetic."""
+    return [np.array(number, dtype) for number in numbers]
 
 
 def _descent_direction(parameter: Array, gradient: Array, sign: float, weight_decay: float) -> Array:
@@ -170,18 +177,22 @@ def _adam(op: Op, parameter: Array, gradient: Array, mean: Array, square: Array,
         return
     lr, sign, weight_decay, decoupled_decay, beta1, beta2, eps = settings.tolist()
     step = _descent_direction(parameter, gradient, sign, weight_decay)
-    mean *= beta1
-    mean += (1 - beta1) * step
-    square *= beta2
-    square += (1 - beta2) * step * step
+    t = int(steps)
+    decay1, gain1, decay2, gain2, step_size, correction, epsilon = _scalars(
+        op.dtype, beta1, 1 - beta1, beta2, 1 - beta2, lr / (1 - beta1**t), (1 - beta2**t) ** 0.5, eps
+    )
+    mean *= decay1
+    mean += gain1 * step
+    square *= decay2
+    square += gain2 * step * step
     _flush_denormals(mean)
-    square[square < _SMALLEST_NORMAL[square.dtype]] = 0  # likewise; it is never negative
+    np.putmask(square, square < _SMALLEST_NORMAL[op.dtype], _ZERO[op.dtype])  # likewise; it is never negative
     if largest_square:
         square = np.maximum(largest_square[0], square, out=largest_square[0])
-    denominator = np.sqrt(square) / (1 - beta2 ** int(steps)) ** 0.5 + eps
+    denominator = np.sqrt(square) / correction + epsilon
     if decoupled_decay:
         parameter *= 1 - lr * decoupled_decay
-    parameter -= lr / (1 - beta1 ** int(steps)) * mean / denominator
+    parameter -= step_size * mean / denominator
     gradient.fill(0)
 
 
@@ -212,6 +223,20 @@ def _arguments(op: Op) -> list[Array | float]:
         else:  # an intermediate of a Program
             arguments.append(operand.over(operand.buffer.memory))
     return arguments
+
+
+def optimizer_step(ops: Sequence[Op]) -> Callable[[], None]:
+    """A function that runs these `sgd` or `adam` ops, counts their steps and clears their gradient flags."""
+    calls: list[Any] = [(_KERNELS[op.kind], op, _arguments(op)) for op in ops]
+
+    def run() -> None:
+        for kernel, op, arguments in calls:
+            steps, received, _ = arguments[-3:]
+            steps.fill(steps.item() + received.item())
+            kernel(op, *arguments)
+            received.fill(0)
+
+    return lambda: without_warnings().run(run)
 
 
 class NumpyBackend(Backend):

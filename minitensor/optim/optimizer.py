@@ -93,6 +93,7 @@ class Optimizer:
             steps += parameter.has_gradient
         self._update_parameters()
         for entry in self._entries:
+            dispatch.assign(entry.parameter.has_gradient.view, 0)
             entry.parameter.note_step()
 
     def _update_parameters(self) -> None:
