@@ -10,6 +10,7 @@ from gymnasium import spaces
 import minitensor as mt
 from minitensor import rl
 from minitensor.config.encoder import EncoderSettings
+from minitensor.policy.export import onnx_model
 from minitensor.rl.algorithms.dqn import GreedyActor
 from minitensor.runs import migrations
 from minitensor.spaces.observations import Observations
@@ -418,3 +419,32 @@ def test_demonstrations_keep_their_images():
 
     rl.record(Spot(), expert, "demos", episodes=20)
     assert score(Spot, "bc", 150, demos="demos", batch_size=16, **SMALL) == 4
+
+
+def test_an_exported_policy_takes_unscaled_pixels():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    env = ContinuousSpot(lambda frame: np.stack([frame, 0 * frame, frame], axis=-1))
+    policy = agent_for(env, rl.BC).policy()
+    images = np.stack([env.reset(seed=seed)[0] for seed in range(3)])
+    session = onnxruntime.InferenceSession(onnx_model.render(policy, "policy", "Spot"))
+    (actions,) = session.run(None, {"observation": images.astype(np.float32)})
+    np.testing.assert_allclose(actions, policy(images), atol=1e-5)
+
+
+class Lives(Spot):
+    """Every step pays 30, and the second loses a life."""
+
+    def step(self, action):
+        observation, _, terminated, truncated, _ = super().step(action)
+        return observation, 30.0, terminated, truncated, {"lives": 3 - (self.steps >= 2)}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_learner_gets_clipped_lives_and_the_report_whole_games(workers):
+    settings = SMALL | {"clip_rewards": True, "end_at_life_loss": True, "eval_episodes": 1}
+    with rl.Trainer(Lives, "a2c", 8, rollout=8, workers=workers, **settings) as trainer:
+        trainer.run_until(8)
+        steps = trainer.agent.rollout_steps
+        assert steps["reward"].tolist() == [1] * 8
+        assert steps["terminated"].tolist() == [0, 1] * 4
+    assert trainer.metrics[-1]["train_return"] == trainer.metrics[-1]["eval_return"] == 120
