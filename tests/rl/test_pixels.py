@@ -14,6 +14,7 @@ from minitensor.policy.export import onnx_model
 from minitensor.rl.algorithms.dqn import GreedyActor
 from minitensor.runs import migrations
 from minitensor.spaces.observations import Observations
+from minitensor.tasks import TensorEnv
 from tests.conftest import needs_minari
 from tests.pixel_tasks import Spot, SpotWithGoal
 from tests.runs import timeless
@@ -447,4 +448,26 @@ def test_the_learner_gets_clipped_lives_and_the_report_whole_games(workers):
         steps = trainer.agent.rollout_steps
         assert steps["reward"].tolist() == [1] * 8
         assert steps["terminated"].tolist() == [0, 1] * 4
-    assert trainer.metrics[-1]["train_return"] == trainer.metrics[-1]["eval_return"] == 120
+    assert trainer.metrics[-1]["return"] == trainer.metrics[-1]["eval_return"] == 120
+
+
+class Lamp(TensorEnv):
+    """The action pays if it says whether the lamp is on."""
+
+    observation_space = spaces.Box(0, 255, (8, 9, 2), np.uint8)
+    action_space = spaces.Discrete(2)
+    max_episode_steps = 1
+
+    def start(self, count):
+        return (mt.randint(2, size=count),)
+
+    def advance(self, state, action):
+        return state, (action == state[0]).astype("float32"), True
+
+    def observe(self, state):
+        return (255 * state[0][:, None, None, None] * mt.ones((8, 9, 2), "int64")).astype("uint8")
+
+
+@pytest.mark.parametrize(("algo", "settings"), [("ppo", ON_POLICY | {"batch_size": 16}), ("dqn", OFF_POLICY)])
+def test_a_tensor_environment_gives_images(algo, settings):
+    assert score(Lamp, algo, 512, **settings) == 1
