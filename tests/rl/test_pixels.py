@@ -399,7 +399,7 @@ def test_a_saved_policy_takes_raw_observations(make_env):
     env.observation_space.seed(0)
     box = spaces.Box(-1, 1, (2,))
     agent = rl.DDPG(
-        env.observation_space, box, seed=0, replay=rl.Replay(env.observation_space, box, capacity=9)
+        env.observation_space, box, rl.Replay(env.observation_space, box, capacity=9), seed=0, **SMALL
     )
     agent.policy().save("policy.safetensors")
     policy = mt.load_policy("policy.safetensors")
