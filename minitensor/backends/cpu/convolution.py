@@ -17,6 +17,7 @@ from minitensor.backends.cpu.matmul_dense import TILE_ROWS
 from minitensor.backends.cpu.matrices import STRIP
 from minitensor.backends.cpu.staging import U8, write_offsets
 from minitensor.backends.cpu.vector import (
+    REGISTERS,
     VECTOR_BYTES,
     Lanes,
     Pointer,
@@ -34,6 +35,9 @@ from minitensor.backends.cpu.vector import (
 from minitensor.backends.encoding import function_codes
 
 (RELU,) = function_codes("conv", "relu")
+Tile = tuple[Lanes, ...]  # a vector of sums for each of TILE_ROWS rows
+
+_TILES = 2 if REGISTERS >= 32 else 1  # side by side. They share what they read of the image
 _BLOCK_ROWS = 16 * TILE_ROWS  # their sums stay in cache from one depth block to the next
 _MOST_DEPTH = 128  # terms in a depth block. Its panel and a cache line of the image for each term fit in L1
 _PACKED_TERMS = 1024  # rows of b that are packed together, and stay in L2 for all the rows of a
@@ -59,52 +63,74 @@ class _Block(NamedTuple):
     applies_relu: bool
     terms: Pointer  # the offset of each term within a window
     panel: Pointer
+    panel_length: int  # from one panel to the next
     rows: int
     depth: int
     width: int
 
 
 @inlined
-def _tile(windows: _Rows, first: int, block: _Block) -> tuple[Lanes, ...]:
-    """TILE_ROWS rows times the panel. Rows past the end repeat the last one, and are not stored."""
+def _tile_rows(windows: _Rows, first: int, rows: int) -> tuple[Pointer, ...]:
+    """Where TILE_ROWS rows begin. Rows past the end repeat the last one, and are not stored."""
     start, offsets = windows
-    panel = block.panel
-    last = block.rows - 1
-    # One variable for each row, so that LLVM keeps them all in registers.
-    a0 = advance(start, offsets[first])
-    a1 = advance(start, offsets[min(first + 1, last)])
-    a2 = advance(start, offsets[min(first + 2, last)])
-    a3 = advance(start, offsets[min(first + 3, last)])
-    a4 = advance(start, offsets[min(first + 4, last)])
-    a5 = advance(start, offsets[min(first + 5, last)])
-    c0 = c1 = c2 = c3 = c4 = c5 = zeros_for(panel)
-    for k in range(block.depth):
-        term = block.terms[k]
-        b = load(panel, k * lane_count(panel))
-        c0 = multiply_add(a0[term], b, c0)
-        c1 = multiply_add(a1[term], b, c1)
-        c2 = multiply_add(a2[term], b, c2)
-        c3 = multiply_add(a3[term], b, c3)
-        c4 = multiply_add(a4[term], b, c4)
-        c5 = multiply_add(a5[term], b, c5)
-    return c0, c1, c2, c3, c4, c5
+    last = rows - 1
+    return (
+        advance(start, offsets[first]),
+        advance(start, offsets[min(first + 1, last)]),
+        advance(start, offsets[min(first + 2, last)]),
+        advance(start, offsets[min(first + 3, last)]),
+        advance(start, offsets[min(first + 4, last)]),
+        advance(start, offsets[min(first + 5, last)]),
+    )
+
+
+@inlined
+def _add_term(totals: Tile, a: tuple[Pointer, ...], term: int, b: Lanes) -> Tile:
+    """Written out row by row, so that LLVM keeps every sum in a register."""
+    return (
+        multiply_add(a[0][term], b, totals[0]),
+        multiply_add(a[1][term], b, totals[1]),
+        multiply_add(a[2][term], b, totals[2]),
+        multiply_add(a[3][term], b, totals[3]),
+        multiply_add(a[4][term], b, totals[4]),
+        multiply_add(a[5][term], b, totals[5]),
+    )
+
+
+@inlined
+def _finish(totals: Tile, block: _Block, first: int, column: int) -> None:
+    out = block.out
+    addend = block.addend
+    width = block.width - column
+    for i in range(TILE_ROWS):
+        if first + i < block.rows:
+            total = totals[i]
+            if block.adds:
+                total = total + load_up_to(addend.start, addend.offsets[first + i] + column, width, total)
+            if block.applies_relu:
+                total = select(total < 0, 0, total)  # a NaN passes through
+            store_up_to(out.start, out.offsets[first + i] + column, width, total)
 
 
 @helper
 def _multiply(windows: _Rows, block: _Block) -> None:
     """It is compiled for float windows and for uint8 ones, which are converted as they are read."""
-    out = block.out
-    addend = block.addend
+    panel = block.panel
+    terms = block.terms
+    lanes = lane_count(panel)
+    zeros = zeros_for(panel)
     for first in range(0, block.rows, TILE_ROWS):
-        totals = _tile(windows, first, block)
-        for i in range(TILE_ROWS):
-            if first + i < block.rows:
-                total = totals[i]
-                if block.adds:
-                    total = total + load_up_to(addend.start, addend.offsets[first + i], block.width, total)
-                if block.applies_relu:
-                    total = select(total < 0, 0, total)  # a NaN passes through
-                store_up_to(out.start, out.offsets[first + i], block.width, total)
+        a = _tile_rows(windows, first, block.rows)
+        left = right = (zeros, zeros, zeros, zeros, zeros, zeros)
+        if _TILES == 2 and block.width > lanes:
+            for k in range(block.depth):
+                left = _add_term(left, a, terms[k], load(panel, k * lanes))
+                right = _add_term(right, a, terms[k], load(panel, block.panel_length + k * lanes))
+            _finish(right, block, first, lanes)
+        else:
+            for k in range(block.depth):
+                left = _add_term(left, a, terms[k], load(panel, k * lanes))
+        _finish(left, block, first, 0)
 
 
 @pasted
@@ -176,7 +202,7 @@ def _conv(op: Record, scratch: int, zero: Scalar) -> int:
                         # Later depths add to what earlier ones left, and only the last applies the function.
                         is_first = first_term + p == 0
                         is_last = first_term + min(p + depth, terms) == k
-                        for j in range(0, width, lanes):
+                        for j in range(0, width, _TILES * lanes):
                             column = first_column + j
                             sums = _Rows(advance(_group_start(out, group, zero), column), out_rows)
                             given = _Rows(advance(_group_start(addend, group, zero), column), addend_rows)
@@ -187,6 +213,7 @@ def _conv(op: Record, scratch: int, zero: Scalar) -> int:
                                 applies_relu=is_last and op.function == RELU,
                                 terms=advance(a_terms, p),
                                 panel=advance(panels, j * terms + p * lanes),
+                                panel_length=terms * lanes,
                                 rows=rows,
                                 depth=min(depth, terms - p),
                                 width=width - j,

@@ -27,6 +27,7 @@ Record = Any
 TRIPLE, _CPU_NAME, _FEATURE_LIST = cpu_target.target_context.codegen().magic_tuple()
 _FEATURES = _FEATURE_LIST.split(",")
 VECTOR_BYTES = 2 * (64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16)
+REGISTERS = 32 if "+avx512f" in _FEATURES or TRIPLE.startswith(("aarch64", "arm64")) else 16
 TRANSPOSE_SIDE = 8 if VECTOR_BYTES >= 64 else 4
 _I32 = ir.IntType(32)
 
