@@ -18,6 +18,8 @@ nav:
       - runs.md
       - trainer.md
       - imitation.md
+      - pixels.md
+      - atari.md
       - fetch.md
   - Scale up:
       - collecting.md

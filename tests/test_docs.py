@@ -201,7 +201,7 @@ def find(name):
 def documented_attributes(source):
     """The names whose assignment is followed by a string."""
     for node in ast.walk(ast.parse(textwrap.dedent(source))):
-        body = node.body if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) else []
+        body = node.body if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef | ast.If) else []
         for first, second in itertools.pairwise(body):
             is_string = isinstance(second, ast.Expr) and isinstance(second.value, ast.Constant)
             if is_string and isinstance(first, ast.Assign | ast.AnnAssign):

@@ -145,7 +145,9 @@ class Recurrent(Layer):
             return last if self._is_batched else last[0]
         return output if self.returns == "output" else (output, self._joined(final))
 
-    def compute_gradient(self, d_output: Any, d_state: Any = None, parameters: bool = True) -> Any:
+    def compute_gradient(  # type: ignore[override]
+        self, d_output: Any, d_state: Any = None, parameters: bool = True
+    ) -> Any:
         """Backpropagate through time. Return dx, or (dx, d_initial_state) if `forward` was given a state.
 
         A gradient of None stands for zeros: that output was not used.
