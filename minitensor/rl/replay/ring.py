@@ -226,10 +226,9 @@ class Replay:
         newest = self.added - 1
         numbers = newest - (newest - chain_slots.numpy()) % self.capacity  # (n_step, count)
         last_numbers = numbers[spans - 1, np.arange(len(spans))]
-        table = empty((len(spans), frames.width), PIXEL_TABLE)
-        with table.host_view() as rows:
-            frames.read(numbers[0], last_numbers, rows)
-        return table
+        rows = np.empty((len(spans), frames.width), PIXEL_TABLE)
+        frames.read(numbers[0], last_numbers, rows)
+        return Tensor(rows)
 
     def prioritize(self, slots: Tensor, errors: Tensor) -> None:
         """Give sampled transitions their new errors, if the buffer is prioritised. It can be recorded."""
