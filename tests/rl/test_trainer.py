@@ -139,7 +139,11 @@ def test_a_checkpoint_keeps_retuned_settings():
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"hidden": [4]}, "These can change: .*gamma"), ({"gama": 0.5}, "gamma"), ({"gamma": 2.0}, "must lie in")],
+    [
+        ({"hidden": [4]}, "These can change: .*gamma"),
+        ({"gama": 0.5}, "gamma"),
+        ({"gamma": 2.0}, "must lie in"),
+    ],
 )
 def test_a_bad_retuning_changes_nothing(change, message):
     with rl.Trainer(Point, **BRIEF) as trainer:
