@@ -2,8 +2,8 @@
 
     python benchmarks/nature_cnn.py [--run DIR]
 
-It times noise with fresh weights. Given a run of PPO on Pong, it also times that run's encoder, on shuffled
-frames from its own play. The head is new, and the labels are random.
+It times noise with fresh weights, and an encoder that PPO has trained on Pong, on shuffled frames from its own
+play. The head is new, and the labels are random. The first use trains that encoder, for a few minutes.
 """
 
 from __future__ import annotations
@@ -16,7 +16,9 @@ from image_steps import HEADER, Batches, compare
 from timing import machine
 
 import minitensor as mt
+from minitensor import rl
 
+TRAINING_STEPS = 256_000
 FRAMES = 2048
 ACTIONS = 6
 LR = 1e-9  # so that the zeros stay where they are
@@ -34,11 +36,15 @@ def network() -> mt.Sequential:
 
 
 def trained_network(run: Path) -> mt.Sequential:
-    saved = mt.load(run / "checkpoint.safetensors")
+    settings = {"conv_channels": [32, 64, 64], "eval_episodes": 0}
+    with rl.Trainer("PongNoFrameskip-v4", "ppo", TRAINING_STEPS, 0, run, **settings) as trainer:
+        trainer.run_until()
+        encoder = trainer.agent.image_encoder.networks[0]
     net = network()
     for ours, theirs in ENCODER_POSITIONS.items():
-        prefix = f"agent.encoder.networks.0.{theirs}"
-        net[ours].load_state_dict({name: saved[f"{prefix}.{name}"] for name in ("weight", "bias")})
+        net[ours].load_state_dict(encoder[theirs].state_dict())
+    # The agent's centring and gain go into the weights, so that every library runs a plain convolution.
+    net[0].weight[...] = encoder[0].effective(encoder[0].weight) * 255
     return net
 
 
@@ -47,7 +53,7 @@ def played_frames(run: Path) -> np.ndarray:
     from ale_py.vector_env import AtariVectorEnv
 
     policy = mt.load_policy(run)
-    games = AtariVectorEnv("pong", num_envs=2, repeat_action_probability=0.25)
+    games = AtariVectorEnv("pong", num_envs=2, repeat_action_probability=0.0)
     observations, _ = games.reset(seed=0)
     frames = []
     for step in range(2 * FRAMES):
@@ -66,13 +72,11 @@ def batches_of(frames: np.ndarray, size: int) -> Batches:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--run", type=Path, help="the folder of `minitensor train ALE/Pong-v5`")
+    parser.add_argument("--run", type=Path, default=Path("runs/nature-cnn"), help="keeps the Pong run")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
+    cases = {"Pong, trained weights": (trained_network(args.run), played_frames(args.run))}
     mt.seed(0)
-    cases = {}
-    if args.run:
-        cases["Pong, trained weights"] = trained_network(args.run), played_frames(args.run)
     noise = np.random.default_rng(0).integers(256, size=(FRAMES, 4, 84, 84), dtype=np.uint8)
     cases["noise, fresh weights"] = network(), noise
 

@@ -40,3 +40,10 @@ def test_tensor_env(tmp_path):
 @pytest.mark.slow
 def test_pick_and_place():
     assert output("examples/pick_and_place.py").startswith("10 of 10")
+
+
+@pytest.mark.slow
+def test_camera_reach():
+    """Random actions end near the ball in about 2% of episodes."""
+    text = output("examples/camera_reach.py", "--steps", "50000")
+    assert int(re.findall(r"(\d+)%", text)[-1]) >= 30

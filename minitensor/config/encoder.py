@@ -34,6 +34,10 @@ class EncoderSettings(Settings):
     conv_channels: tuple[int, ...] = setting((), "of each convolution; if empty, the image's size decides", 1)
     conv_kernels: tuple[int, ...] = setting((), "the side of each convolution's kernel", 1)
     conv_strides: tuple[int, ...] = setting((), "the stride of each convolution", 1)
+    center_windows: bool = setting(False, "the first convolution sees each window minus its mean")
+    pixel_gain: float = setting(
+        1.0, "the brightest pixel's value, as the first convolution sees it", "(0, inf)"
+    )
     encoder_hidden: tuple[int, ...] = setting((512,), "widths of the layers that follow the convolutions", 1)
     encoder_lr: float = setting(5e-4, "Adam's learning rate for the image encoder", "[0, inf)", tunable=True)
 

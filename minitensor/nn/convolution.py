@@ -36,7 +36,8 @@ class Conv2d(Layer):
     """y[n, f, h, w] = activation(bias[f] + Σ weight[f, c, i, j] · x[n, c, h·stride + i, w·stride + j])
 
     The arguments are PyTorch's. `padding` adds zeros, and may be "same" or "valid". The input may be uint8.
-    It is multiplied by `input_scale`, such as 1 / 255, with no float copy of it.
+    It is multiplied by `input_scale`, such as 1 / 255, with no float copy of it. With `center_windows`, each
+    window's mean is subtracted from it, so an even area of any brightness gives only the bias.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Conv2d(Layer):
         *,
         activation: str | None = None,
         input_scale: float = 1.0,
+        center_windows: bool = False,
         dtype: Any = None,
     ) -> None:
         check_activation(activation)
@@ -64,6 +66,7 @@ class Conv2d(Layer):
         self.groups = whole_number("groups", groups)
         self.activation = activation
         self.input_scale = real_number("input_scale", input_scale, "(0, inf)")
+        self.center_windows = bool(center_windows)
         if in_channels % groups or out_channels % groups:
             raise ValueError(f"groups={groups} must divide the channels, {in_channels} and {out_channels}")
         self.window = Window(self.kernel_size, self.stride, self.dilation)
@@ -114,7 +117,7 @@ class Conv2d(Layer):
         d_filters = _convolve(windows.transpose(0, 4, 5, 6, 1, 2, 3), dz)  # (G · parts, KH, KW, C, F)
         if parts > 1:
             d_filters = d_filters.sum(axis=0, keepdims=True)
-        return self.scaled(d_filters.transpose(0, 4, 3, 1, 2).reshape(self.weight.shape))
+        return self.effective(d_filters.transpose(0, 4, 3, 1, 2).reshape(self.weight.shape))
 
     def _input_gradient(self, dz: Tensor) -> Tensor:
         """dx is dz convolved with the flipped filters: once for each phase, if there is a stride."""
@@ -151,10 +154,15 @@ class Conv2d(Layer):
 
     def _filters(self, weight: Tensor) -> Tensor:
         """(G · F, C, KH, KW) to (G, KH, KW, C, F)."""
-        return self.scaled(weight).reshape(self.groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
+        return self.effective(weight).reshape(self.groups, -1, *weight.shape[1:]).transpose(0, 3, 4, 2, 1)
 
-    def scaled(self, weight: Tensor) -> Tensor:
-        """Scaling the weights is the same as scaling the input, and much less work."""
+    def effective(self, weight: Tensor) -> Tensor:
+        """Centring and scaling the filters is the same as doing so to every window, and much less work.
+
+        The map is linear and symmetric, so it also turns the filters' gradient into the weight's.
+        """
+        if self.center_windows:
+            weight = weight - weight.mean(axis=(1, 2, 3), keepdims=True)
         return weight if self.input_scale == 1 else weight * self.input_scale
 
     def _by_group(self, tensor: Tensor) -> Tensor:
@@ -172,7 +180,7 @@ class Conv2d(Layer):
 
     def __repr__(self) -> str:
         defaults = {"stride": (1, 1), "padding": (0, 0), "dilation": (1, 1), "groups": 1}
-        defaults |= {"activation": None, "input_scale": 1}
+        defaults |= {"activation": None, "input_scale": 1, "center_windows": False}
         options = [
             f", {name}={vars(self)[name]!r}" for name in defaults if vars(self)[name] != defaults[name]
         ]

@@ -135,13 +135,13 @@ class DistinctWindows(Layer):
 
     def _matrix(self, conv: Conv2d) -> Tensor:
         """(F, terms)"""
-        return conv.scaled(conv.weight).transpose(self._term_axes(conv)).reshape(conv.out_channels, -1)
+        return conv.effective(conv.weight).transpose(self._term_axes(conv)).reshape(conv.out_channels, -1)
 
     def _like_weight(self, conv: Conv2d, matrix: Tensor) -> Tensor:
         """Undoes `_matrix`, for a gradient."""
         axes = self._term_axes(conv)
         unflattened = matrix.reshape([conv.weight.shape[axis] for axis in axes])
-        return conv.scaled(unflattened.transpose(np.argsort(axes).tolist()))
+        return conv.effective(unflattened.transpose(np.argsort(axes).tolist()))
 
     def _for_each_part(self, matrix: Tensor) -> Tensor:
         return _broadcast(matrix, (self.parts, *matrix.shape))

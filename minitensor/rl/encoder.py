@@ -25,13 +25,15 @@ Encoder = Layer | Callable[[tuple[int, int, int]], Layer]  # a network, or a fun
 
 def convolutional_network(image: Leaf, settings: EncoderSettings) -> Sequential:
     """Convolutions, then fully connected layers, each with a ReLU. The first one scales the pixels."""
+    for_pixels = {
+        "input_scale": image.image["scale"] * settings.pixel_gain,
+        "center_windows": settings.center_windows,
+    }
     layers: list[Any] = []
     convolutions = settings.convolutions(image.planes)
     for channels, kernel, stride, padding, output in convolutions:
-        scale = 1.0 if layers else image.image["scale"]
-        layers.append(
-            Conv2d(channels, output[0], kernel, stride, padding, activation="relu", input_scale=scale)
-        )
+        options = {} if layers else for_pixels
+        layers.append(Conv2d(channels, output[0], kernel, stride, padding, activation="relu", **options))
     widths = [math.prod(convolutions[-1].output), *settings.encoder_hidden]
     dense = [Linear(inputs, outputs, "relu") for inputs, outputs in pairwise(widths)]
     for layer in layers + dense:

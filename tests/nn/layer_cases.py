@@ -192,6 +192,19 @@ def conv_cases():
         return on_pixels(nn.Conv2d(3, 2, 3, padding=1), 1 / 255)
 
     yield "uint8, scaled and padded", Case(scaled, pixels(2, 3, 5, 7), scaled_peer, "channels last")
+
+    def on_centred_windows(own, x):
+        import torch
+
+        windows = torch.nn.functional.unfold(x, 3, padding=1, stride=2)  # (N, terms, positions)
+        centred = windows - windows.mean(dim=1, keepdim=True)
+        module = own.__self__
+        return (module.weight.flatten(1) @ centred + module.bias[:, None]).reshape(2, 4, 3, 4)
+
+    def centred_peer(nn):
+        return around(nn.Conv2d(3, 4, 3, 2, 1), on_centred_windows)
+
+    yield "centred windows", Case(conv(3, 4, 3, 2, 1, center_windows=True), normal(2, 3, 5, 7), centred_peer)
     for name in ("relu", "tanh", "gelu"):
 
         def peer(nn, name=name):

@@ -23,6 +23,7 @@ NETWORKS = {
         mt.MaxPool2d(2),
     ],
     "skipping": lambda: [relu_conv(4, 150, 3, 5, input_scale=0.01), relu_conv(150, 3, 2, 3), mt.Tanh()],
+    "centred": lambda: [relu_conv(4, 8, 8, 4, input_scale=0.01, center_windows=True), relu_conv(8, 4, 3)],
     "single": lambda: [relu_conv(4, 9, 9, 2, input_scale=0.01), mt.Conv2d(9, 2, 1)],
 }
 

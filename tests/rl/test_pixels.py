@@ -62,6 +62,20 @@ def test_ppo_learns_from_pixels():
     assert score(Spot, "ppo", 1024, workers=0, batch_size=16, **ON_POLICY) > 3.7
 
 
+def test_with_centred_windows_the_features_ignore_the_backgrounds_brightness():
+    dark = np.zeros((1, 120), np.uint8)
+    dark[0, 50] = 100
+
+    def features(pixels, **settings):
+        return agent_for(Spot(), rl.PPO, **settings).image_encoder.predict(mt.Tensor(pixels)).numpy()
+
+    centred = features(dark, center_windows=True)
+    assert centred.any()
+    np.testing.assert_allclose(features(dark + 90, center_windows=True), centred, atol=1e-5)
+    np.testing.assert_allclose(features(dark, center_windows=True, pixel_gain=4), 4 * centred, atol=1e-5)
+    assert not np.allclose(features(dark + 90), features(dark), atol=1e-2)
+
+
 def test_dqn_learns_from_pixels():
     assert score(Spot, "dqn", 800, gamma=0.5, **OFF_POLICY) > 3.7
 
