@@ -2,8 +2,8 @@
 
     python benchmarks/nature_cnn.py [--run DIR]
 
-It times noise with fresh weights, and an encoder that PPO has trained on Pong, on shuffled frames from its own
-play. The head is new, and the labels are random. The first use trains that encoder, for a few minutes.
+It times noise with fresh weights, and an encoder that PPO has trained on Pong, on shuffled frames from its
+own play. The head is new, and the labels are random. The first use trains that encoder, for a few minutes.
 """
 
 from __future__ import annotations
