@@ -13,7 +13,7 @@ import pytest
 
 import minitensor as mt
 from minitensor.backends import direct, dispatch, dtypes, ops, recording, reference, selection
-from minitensor.backends.cpu import executor
+from minitensor.backends.cpu import compiled_ops
 from minitensor.tensor import ArrayArgument, Number, apply, wrap
 
 UNARY = ("copy", "negative", "abs", "sign", *ops.FLOAT_ONLY[2:])
@@ -246,9 +246,9 @@ def convolve_and_pool(backend):
 
 def test_a_large_eager_convolution_is_compiled_or_else_done_in_blocks(monkeypatch):
     kinds = set()
-    compiled = executor.CompiledOps
+    compiled = compiled_ops.CompiledOps
     monkeypatch.setattr(
-        executor, "CompiledOps", lambda ops, *rest: kinds.add(ops[0].kind) or compiled(ops, *rest)
+        compiled_ops, "CompiledOps", lambda ops, *rest: kinds.add(ops[0].kind) or compiled(ops, *rest)
     )
     monkeypatch.setattr(reference, "_LARGEST_BLOCK", 5000)
     for ours, theirs in zip(convolve_and_pool("cpu"), convolve_and_pool("numpy"), strict=True):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from minitensor.backends.dtypes import FLOAT32, Array
-from minitensor.backends.memory import View
+from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op
 
 Executable = Callable[[int], None]  # runs its ops that many times
@@ -69,13 +69,16 @@ class Backend(ABC):
         """Run one op, outside any recording."""
 
     @abstractmethod
-    def build(self, ops: Sequence[Op]) -> Executable:
-        """Prepare ops whose buffers all have memory. The caller keeps them alive."""
+    def build(self, ops: Sequence[Op], results: Collection[Buffer]) -> Executable:
+        """Prepare ops whose buffers all have memory. The caller keeps them alive.
+
+        Of the intermediates, only the `results` must have their values after a run.
+        """
 
     def load_kernels(self) -> None:
         """Compile or load the kernels now, so that the first Program does not wait for them."""
         scalar = View.new(self, (), FLOAT32)
-        self.build([Op("map", "copy", FLOAT32, (scalar,), (0.0,))])(1)
+        self.build([Op("map", "copy", FLOAT32, (scalar,), (0.0,))], ())(1)
 
     def describe(self) -> str:
         """The hardware that it runs on."""

@@ -26,6 +26,9 @@ A `pool`'s operands need only a contiguous last axis.
 
 `distinct` and `lookup` are a faster form of a network's first convolutions, for the host backends alone.
 `reference_tables.py` describes them.
+
+No recording holds a `fused` op: `fusion.py` makes them for a backend that generates kernels. Its views all
+have one shape, (rows, columns), and its `steps` say what it computes.
 """
 
 from __future__ import annotations
@@ -68,6 +71,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "adam": ("adam", "amsgrad"),
 }
 
+CAN_FAIL = ("gather", "scatter")  # on a bad index
 MOST_DISTINCT_TERMS = 2**14  # in a window of a `distinct` op
 
 # The entries of an optimiser op's float64 `settings`. `sign` is -1 to maximise.
@@ -80,6 +84,15 @@ RANDOM_STEP = 0x9E3779B97F4A7C15
 RANDOM_MULTIPLIERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 
 
+class Step(NamedTuple):
+    """One value in a `fused` op."""
+
+    function: str  # "load", "store", "sum" along a row, or one of `map`'s
+    arguments: tuple[int, ...]  # the positions of earlier steps
+    per_row: bool  # whether it has one value for each row, and not one for each element
+    operand: int = -1  # what it loads or stores: a position among the outputs and then the inputs
+
+
 class Op(NamedTuple):
     """One operation, as the table above describes it."""
 
@@ -88,10 +101,16 @@ class Op(NamedTuple):
     dtype: DType  # what the arithmetic is done in
     outputs: tuple[View, ...]
     inputs: tuple[Operand, ...]
+    steps: tuple[Step, ...] = ()  # only in a `fused` op
 
     def views(self) -> Iterator[View]:
         yield from self.outputs
         yield from (operand for operand in self.inputs if isinstance(operand, View))
+
+
+def writes_state(op: Op) -> bool:
+    """Whether it writes to a tensor that outlives the Program, as opposed to an intermediate."""
+    return any(out.buffer.owner is None for out in op.outputs)
 
 
 def index_error(index: int, rows: int) -> IndexError:

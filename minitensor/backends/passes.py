@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import FUNCTIONS, Op, Operand
@@ -116,31 +115,3 @@ def fuse(ops: Sequence[Op], results: Collection[Buffer]) -> list[Op]:
             fused.pop()
         fused.append(op)
     return fused
-
-
-def assign_memory(ops: Sequence[Op], results: Collection[Buffer], threads: Sequence[int] = ()) -> None:
-    """Give each intermediate its memory, reusing that of dead ones so that a step stays in cache.
-
-    `threads` gives each op's thread. A thread reuses only memory that no other has used, so reuse never
-    makes it wait.
-    """
-    threads = threads or [0] * len(ops)
-    users = defaultdict(set)  # the threads that use each buffer
-    for op, thread in zip(ops, threads, strict=True):
-        for view in op.views():
-            users[view.buffer].add(thread)
-    last_use = {view.buffer: position for position, op in enumerate(ops) for view in op.views()}
-    free: defaultdict[tuple[int, int], list[Any]] = defaultdict(list)  # by thread and size
-    for buffer in results:
-        if buffer.memory is None:
-            buffer.memory = buffer.backend.allocate(buffer.nbytes)
-    for position, op in enumerate(ops):
-        buffers = dict.fromkeys(view.buffer for view in op.views() if view.buffer.owner is not None)
-        for buffer in buffers:
-            if buffer.memory is None:
-                spare = free[threads[position], buffer.nbytes]
-                buffer.memory = spare.pop() if spare else buffer.backend.allocate(buffer.nbytes)
-        for buffer in buffers:
-            is_done = last_use[buffer] == position and buffer not in results
-            if is_done and len(users[buffer]) == 1 and buffer.backend.reuses_intermediates:
-                free[threads[position], buffer.nbytes].append(buffer.memory)

@@ -9,6 +9,7 @@ from itertools import groupby
 
 from minitensor.backends import passes
 from minitensor.backends.descent import fuse_sgd_step
+from minitensor.backends.intermediates import assign_memory
 from minitensor.backends.memory import Buffer, View
 from minitensor.backends.recording import HOST, Recording, call_with_array
 
@@ -30,12 +31,13 @@ class Program:
             stages_using.update({view.buffer for op in ops for view in op.views()})
         # A backend builds each stage alone, so a buffer that passes between stages must be kept too.
         between_stages = {buffer for buffer, count in stages_using.items() if count > 1}
-        passes.assign_memory(self.ops, kept | between_stages)
+        kept |= between_stages
+        assign_memory(self.ops, kept)
 
         self.touched = {view.buffer for op in self.ops for view in op.views()}
         self.written = {view.buffer for op in self.ops for view in op.outputs}
         if not any(op.kind == HOST for op in self.ops):
-            self.run = self.backend.build(self.ops)
+            self.run = self.backend.build(self.ops, kept)
             return
         self._stages: list[Callable[[], None]] = []
         for ops in stages:
@@ -43,7 +45,7 @@ class Program:
                 view = ops[0].outputs[0]
                 self._stages.append(functools.partial(call_with_array, recording.host_calls[view], view))
             else:
-                self._stages.append(functools.partial(self.backend.build(ops), 1))
+                self._stages.append(functools.partial(self.backend.build(ops, kept), 1))
         self.run = self._run_in_stages
 
     def _run_in_stages(self, repeats: int) -> None:

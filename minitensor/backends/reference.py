@@ -6,7 +6,7 @@ import contextvars
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -292,7 +292,7 @@ class NumpyBackend(Backend):
     def execute(self, op: Op) -> None:
         without_warnings().run(_KERNELS[op.kind], op, *_arguments(op))
 
-    def build(self, ops: Sequence[Op]) -> Executable:
+    def build(self, ops: Sequence[Op], results: Collection[Buffer]) -> Executable:
         calls = [(_KERNELS[op.kind], op, _arguments(op)) for op in ops]
 
         def run(repeats: int) -> None:

@@ -2,11 +2,7 @@ import numpy as np
 import pytest
 
 import minitensor as mt
-
-
-def program_of(captured):
-    (replay,) = captured._replays.values()
-    return replay.program
+from tests.backends.programs import program_of
 
 
 def test_a_training_step_is_fused_and_drops_the_first_input_gradient():

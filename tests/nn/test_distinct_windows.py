@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import minitensor as mt
+from minitensor.backends.cpu.compiled_ops import Plan
 
 
 def relu_conv(*arguments, **options):
@@ -102,7 +103,7 @@ def test_any_number_of_threads_gives_the_same_bits(threads):
 
     def gradients(threads):
         net.zero_grad()
-        replay.program.run.run_on(threads, 1)
+        replay.program.run.compiled.run(Plan(threads), 1)
         return [parameter.grad.numpy() for parameter in net.parameters()]
 
     np.testing.assert_equal(gradients(threads), gradients(1))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, cast
 
 from minitensor.backends.base import Executable
 from minitensor.backends.limits import MOST_THREADS, available_cores
-from minitensor.backends.memory import View
+from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op
 from minitensor.backends.reference import NumpyBackend
 from minitensor.checks import whole_number
@@ -44,7 +44,7 @@ class CpuBackend(NumpyBackend):
         self._threads = int(text) if text else available_cores()
 
     def describe(self) -> str:
-        from minitensor.backends.cpu.vector import describe_target
+        from minitensor.backends.cpu.emitter import describe_target
 
         return f"{describe_target()}; up to {self._thread_limit()} of {available_cores()} cores"
 
@@ -60,19 +60,19 @@ class CpuBackend(NumpyBackend):
     def execute(self, op: Op) -> None:
         """NumPy runs an eager op, unless it is a convolution or a pooling large enough to be worth Numba."""
         if op.kind in _LEAST_COMPILED_WORK and _work(op) >= _LEAST_COMPILED_WORK[op.kind] and _has_numba():
-            from minitensor.backends.cpu.executor import CompiledOps
+            from minitensor.backends.cpu.compiled_ops import CompiledOps, Plan
 
             threads = min(self._thread_limit(), max(_work(op) // _WORK_PER_THREAD, 1))
-            CompiledOps([op], self._thread_limit).run_on(threads, 1)
+            CompiledOps([op]).run(Plan(threads), 1)
         else:
             NumpyBackend.execute(self, op)
 
-    def build(self, ops: Sequence[Op]) -> Executable:
+    def build(self, ops: Sequence[Op], results: Collection[Buffer]) -> Executable:
         try:
-            from minitensor.backends.cpu.executor import CompiledOps  # Numba takes long to load
+            from minitensor.backends.cpu.executor import Executor  # Numba takes long to load
         except ImportError as error:
             raise RuntimeError(
                 f"the 'cpu' backend needs Numba, which failed to import ({error}). "
                 "Install numba, or choose the slower 'numpy' backend"
             ) from error
-        return CompiledOps(ops, self._thread_limit)
+        return Executor(ops, results, self._thread_limit)

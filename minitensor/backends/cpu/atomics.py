@@ -7,7 +7,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from minitensor.backends.cpu.vector import TRIPLE, Emitter, primitive
+from minitensor.backends.cpu.emitter import TRIPLE, Emitter, primitive
 
 
 @primitive(lambda words, at: types.int64)

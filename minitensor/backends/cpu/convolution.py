@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from minitensor.backends.cpu.emitter import REGISTERS, VECTOR_BYTES
 from minitensor.backends.cpu.jit import helper, inlined, pasted
 from minitensor.backends.cpu.lanes import load_up_to, store_up_to
 from minitensor.backends.cpu.matmul_dense import TILE_ROWS
 from minitensor.backends.cpu.matrices import STRIP
 from minitensor.backends.cpu.staging import U8, write_offsets
 from minitensor.backends.cpu.vector import (
-    REGISTERS,
-    VECTOR_BYTES,
     Lanes,
     Pointer,
     Record,

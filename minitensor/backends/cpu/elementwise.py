@@ -1,4 +1,4 @@
-"""The `map` kernel.
+"""The general `map` kernel. A Program that runs for long gets kernels from generated.py in its place.
 
 It works in chunks that fit L1. An operand that is contiguous and of the op's dtype is used where it
 lies; any other is first converted into scratch. So each function is written once, for plain vectors,
@@ -11,20 +11,18 @@ import math
 
 import numpy as np
 
-from minitensor.backends.cpu.exponentials import exponential_or_sqrt, sin_or_cos, tanh_float32
-from minitensor.backends.cpu.jit import inlined, pasted
+from minitensor.backends.cpu.exponentials import EXPONENTIALS, exponential_or_sqrt, sin_or_cos, tanh_float32
+from minitensor.backends.cpu.jit import formula, inlined, pasted
 from minitensor.backends.cpu.lanes import load_up_to, maximum, minimum, store_up_to, tanh
 from minitensor.backends.cpu.staging import F32, F64, I64, is_flat, stage
 from minitensor.backends.cpu.vector import (
     Lanes,
-    Pointer,
     Record,
     Scalar,
     absolute,
     advance,
     convert,
     lane_count,
-    load,
     pointer,
     select,
     splat,
@@ -52,14 +50,14 @@ SIGMOID, ERF = function_codes("map", "sigmoid", "erf")
 _SMALL_SIZE = 16  # elements
 # Sets of functions, as masks with a bit for each code.
 _SIMPLE = sum(1 << code for code in (COPY, ADD, SUBTRACT, MULTIPLY))
-_EXPONENTIAL_OR_SQRT = sum(1 << code for code in (EXP, LOG, SIGMOID, ERF, SQRT))
+_EXPONENTIAL_OR_SQRT = sum(1 << code for code in EXPONENTIALS)
 _ONE_AT_A_TIME = _EXPONENTIAL_OR_SQRT | sum(
     1 << code for code in (AND, OR, XOR, FLOOR_DIVIDE, REMAINDER, POWER, FLOOR, LOG1P, SIN, COS)
 )
 
 
-@inlined
-def _on_vectors(function: int, a: Lanes, b: Lanes, c: Lanes, zero: Lanes) -> Lanes:
+@formula
+def on_vectors(function: int, a: Lanes, b: Lanes, c: Lanes, zero: Lanes) -> Lanes:
     one = zero + 1
     if function == ADD:
         return a + b
@@ -134,26 +132,6 @@ def _on_scalars(function: int, a: Scalar, b: Scalar) -> Scalar:
 
 
 @inlined
-def _common_loops(function: int, out: Pointer, a: Pointer, b: Pointer, count: int) -> int:
-    """Branch-free loops over whole vectors, for the commonest functions. Returns how many elements it did."""
-    lanes = lane_count(out)
-    whole = count - count % lanes
-    if function == MULTIPLY:
-        for i in range(0, whole, lanes):
-            store(out, i, load(a, i) * load(b, i))
-    elif function in (ADD, SUBTRACT):
-        sign = 1 if function == ADD else -1  # multiplied in, so that one loop serves both with no branch
-        for i in range(0, whole, lanes):
-            store(out, i, load(a, i) + load(b, i) * sign)
-    elif function == COPY:
-        for i in range(0, whole, lanes):
-            store(out, i, load(a, i))
-    else:
-        return 0
-    return int(whole)
-
-
-@inlined
 def _element(operand: Record, at: int, zero: Scalar, dtype: int) -> Scalar:
     if operand.address == 0:
         return convert(operand.integer, zero) if dtype == I64 else convert(operand.real, zero)
@@ -170,12 +148,6 @@ def _is_direct(operand: Record, dtype: int) -> bool:
 def _is_one_value(operand: Record) -> bool:
     """Whether it is a number, or a broadcast scalar such as a learning rate."""
     return bool(operand.address == 0 or (operand.ndim == 1 and operand.strides[0] == 0))
-
-
-@inlined
-def _repeats_every_chunk(operand: Record) -> bool:
-    """Whether it is a broadcast row, such as a bias, that fits a whole number of times in a chunk."""
-    return bool(operand.ndim == 2 and operand.strides[0] == 0 and CHUNK % operand.shape[1] == 0)
 
 
 @inlined
@@ -230,7 +202,7 @@ def _map(op: Record, scratch: int, zero: Scalar, dtype: int) -> int:
             elif position > 0 and _is_one_value(operand):
                 if start == 0:  # later chunks reuse it
                     _repeat_one_value(operand, count, staged, spare, zero, dtype)
-            elif position > 0 and (start == 0 or not _repeats_every_chunk(operand)):
+            elif position > 0:
                 stage(operand, start, count, staged, spare, dtype, _INWARD)
             # A missing input repeats the last one, so that all three can be loaded.
             out = c if position == 0 else out
@@ -246,13 +218,12 @@ def _map(op: Record, scratch: int, zero: Scalar, dtype: int) -> int:
             for i in range(count):
                 out[i] = _on_scalars(function, a[i], b[i])
         else:
-            done = _common_loops(function, out, a, b, count) if dtype == F32 else 0
-            for i in range(done, count, lane_count(out)):
+            for i in range(0, count, lane_count(out)):
                 left = count - i
                 x = load_up_to(a, i, left, zeros)
                 y = load_up_to(b, i, left, zeros)
                 z = load_up_to(c, i, left, zeros)
-                store_up_to(out, i, left, _on_vectors(function, x, y, z, zeros))
+                store_up_to(out, i, left, on_vectors(function, x, y, z, zeros))
         if not (is_flat(result) and result.dtype == dtype):
             stage(result, start, count, scratch, spare, dtype, _OUTWARD)
     return 0

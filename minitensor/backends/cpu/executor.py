@@ -1,89 +1,99 @@
-"""A Program made ready to run: alone, or shared among threads when it is large enough and that is faster."""
+"""Running a Program in the way that is fastest now.
+
+A new Program starts at once, on the general kernels. Once it has run for a while, a background thread
+specialises it: its elementwise ops are fused into generated kernels, and it is scheduled for two threads.
+The results have the same bits before and after, so it does not matter when the switch comes.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-import numpy as np
-
-from minitensor.backends import ops
-from minitensor.backends.cpu import kernels, scheduling, sharing
-from minitensor.backends.cpu.thread_pool import pool
-from minitensor.backends.cpu.tuning import ThreadTuner
+from minitensor.backends.cpu import background, scheduling, sharing
+from minitensor.backends.cpu.compiled_ops import CompiledOps, Plan
+from minitensor.backends.cpu.tuning import Tuner
+from minitensor.backends.fusion import fuse_elementwise
+from minitensor.backends.intermediates import assign_memory, without_shared_memory
+from minitensor.backends.memory import Buffer
 from minitensor.backends.ops import Op
 
 _WORK_PER_THREAD = 2**20  # the least that is worth a thread, in multiply-adds: about 20 µs
+_HOT_SECONDS = 0.4  # of running. Specialising takes about as long, so a short job never pays for it
+_SECONDS_PER_SMALL_OP = 2e-7  # an estimate, for a step that is too short to time
 _MAX_SCHEDULED_OPS = 1000  # scheduling takes quadratic time
-_MIN_SCHEDULED_SPEEDUP = 1.8  # below it, a thread is often idle and splitting by rows is faster
+_MIN_SCHEDULED_SPEEDUP = 1.25  # below it, a thread is too often idle for the plan to be worth timing
+_WHOLE_OPS = Plan(2, by_rows=False)
 
 
-def _placed(program: Sequence[Op], threads: int) -> list[sharing.Placed]:
-    """Assign the work to threads: as whole ops if that keeps two threads busy, and otherwise by rows."""
-    if threads == 2 and len(program) < _MAX_SCHEDULED_OPS:
-        schedule = scheduling.schedule(program, threads)
+def _plans_by_rows(max_threads: int) -> list[Plan]:
+    powers_of_two = (2**power for power in range(max_threads.bit_length()))
+    return [Plan(threads) for threads in sorted({max_threads, *powers_of_two})]
+
+
+def specialized(ops: Sequence[Op], results: Collection[Buffer], max_threads: int) -> CompiledOps:
+    """The same work with generated kernels, and with its plans ready. It reuses the intermediates' memory."""
+    separate, spare = without_shared_memory(ops)
+    fused = fuse_elementwise(separate, results)
+    assign_memory(fused, spare=spare)
+    compiled = CompiledOps(fused)
+    for plan in _plans_by_rows(max_threads):
+        compiled.prepare(plan)
+    if max_threads > 1 and len(fused) < _MAX_SCHEDULED_OPS:
+        schedule = scheduling.schedule(fused)
         if schedule.speedup > _MIN_SCHEDULED_SPEEDUP:
-            return schedule.placed
-    return sharing.by_rows(program, threads)
+            compiled.prepare(_WHOLE_OPS, schedule.placed)
+    return compiled
 
 
-class _Job:
-    """Each thread's instructions and sync table, laid out as loops.py reads them."""
-
-    def __init__(self, program: Sequence[Op], threads: int) -> None:
-        # The job holds raw addresses, so the objects that own the memory are kept as attributes.
-        self._placed = _placed(program, threads)
-        shares = sharing.share(self._placed, threads)
-        self._shares = [(kernels.instructions(share.ops), share.sync) for share in shares]
-        words = [threads, len(program) + 1]
-        for instructions, sync in self._shares:
-            words += [instructions.ctypes.data, len(instructions), sync.ctypes.data]
-        self._words = np.array(words, np.int64)
-        self.address: int = self._words.ctypes.data
-
-
-class CompiledOps:
+class Executor:
     """Call it with a number of repeats. `thread_limit` is read at each call, since the user may change it."""
 
-    def __init__(self, program: Sequence[Op], thread_limit: Callable[[], int]) -> None:
-        self._program = program
+    def __init__(
+        self, ops: Sequence[Op], results: Collection[Buffer], thread_limit: Callable[[], int]
+    ) -> None:
+        self.compiled = CompiledOps(ops)
+        self._results = results
         self._thread_limit = thread_limit
-        self._instructions = kernels.instructions(program)
-        self._replay = kernels.loop("replay")
-        self._address = self._instructions.ctypes.data
-        self._count = len(program)
-        self._useful_threads = max(sharing.shareable_work(program) // _WORK_PER_THREAD, 1)
-        self._jobs: dict[int, _Job] = {}
-        self._tuner = ThreadTuner(1)
+        self._useful_threads = max(sharing.shareable_work(ops) // _WORK_PER_THREAD, 1)
+        self._small_step_seconds = len(ops) * _SECONDS_PER_SMALL_OP
+        self._seconds_until_hot = _HOT_SECONDS
+        self._is_hot = False
+        self._tuner = Tuner([Plan(1)])
+        self._tuned_for: tuple[CompiledOps, int] | None = None
 
     def __call__(self, repeats: int) -> None:
         if repeats == self._useful_threads == 1:  # a small step is called too often to be worth timing
-            if self._replay(self._address, self._count, 1, kernels.scratch.address):
-                raise ops.index_error(*kernels.scratch.words[:2])
+            self.compiled.run_alone(1)
+            self._note_running(self._small_step_seconds)
             return
-        max_threads = min(self._useful_threads, self._thread_limit())
-        if max_threads != self._tuner.max_threads:
-            self._tuner = ThreadTuner(max_threads)
+        max_threads = self._max_threads()
         while repeats:
-            threads = self._tuner.threads
+            compiled = self.compiled
+            if self._tuned_for != (compiled, max_threads):
+                self._tuned_for = compiled, max_threads
+                ready = [plan for plan in compiled.jobs if plan.threads <= max_threads]
+                self._tuner = Tuner({*_plans_by_rows(max_threads), *ready})
+            plan = self._tuner.plan
             count = min(repeats, self._tuner.repeats_at_once())
-            if threads > 1:
-                self._job(threads)  # build it before the clock starts
+            compiled.prepare(plan)  # before the clock starts
             began = time.perf_counter()
-            self.run_on(threads, count)
-            self._tuner.record(count, time.perf_counter() - began)
+            compiled.run(plan, count)
+            seconds = time.perf_counter() - began
+            self._tuner.record(count, seconds)
+            self._note_running(seconds)
             repeats -= count
 
-    def _job(self, threads: int) -> _Job:
-        if threads not in self._jobs:
-            self._jobs[threads] = _Job(self._program, threads)
-        return self._jobs[threads]
+    def _max_threads(self) -> int:
+        return min(self._useful_threads, self._thread_limit())
 
-    def run_on(self, threads: int, repeats: int) -> None:
-        failed = None
-        if threads > 1:
-            failed = pool.run(threads, self._job(threads).address, repeats)
-        if failed is None:  # one thread was asked for, or the pool is unavailable
-            failed = self._replay(self._address, self._count, repeats, kernels.scratch.address)
-        if failed:
-            raise ops.index_error(*kernels.scratch.words[:2])
+    def _note_running(self, seconds: float) -> None:
+        self._seconds_until_hot -= seconds
+        if self._seconds_until_hot < 0 and not self._is_hot:
+            self._seconds_until_hot = _HOT_SECONDS / 10  # then it tries again, if the thread is busy now
+            background.try_to_start(self.specialize)
+
+    def specialize(self) -> None:
+        if not self._is_hot:
+            self._is_hot = True
+            self.compiled = specialized(self.compiled.ops, self._results, self._max_threads())

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from minitensor.backends.cpu.jit import helper, inlined
+from minitensor.backends.cpu.jit import formula, helper
 from minitensor.backends.cpu.lanes import load_up_to, maximum, minimum, store_up_to
 from minitensor.backends.cpu.vector import (
     Lanes,
@@ -24,6 +24,7 @@ from minitensor.backends.cpu.vector import (
 from minitensor.backends.encoding import function_codes
 
 EXP, LOG, SQRT, SIGMOID, ERF, COS = function_codes("map", "exp", "log", "sqrt", "sigmoid", "erf", "cos")
+EXPONENTIALS = EXP, LOG, SIGMOID, ERF, SQRT
 
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -41,19 +42,19 @@ _ERF_POLYNOMIAL = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829
 _ROUNDER = 1.5 * 2**23  # a float32 this large has no bits after the point
 
 
-@inlined
+@formula
 def _rounded(x: Lanes) -> Lanes:
     return x + _ROUNDER - _ROUNDER
 
 
-@inlined
+@formula
 def _times_two_to(x: Lanes, n: Lanes) -> Lanes:
     """In two steps, since 2ⁿ itself may be out of range."""
     half = _rounded(n * 0.5)
     return x * power_of_two(half) * power_of_two(n - half)
 
 
-@inlined
+@formula
 def _exp(x: Lanes, zeros: Lanes) -> Lanes:
     """2ⁿ eʳ, where |r| ≤ ln(2) / 2 and a Taylor series gives eʳ."""
     # Outside these bounds, the result is 0 or infinite.
@@ -66,7 +67,7 @@ def _exp(x: Lanes, zeros: Lanes) -> Lanes:
     return select(x != x, x, _times_two_to(series, n))
 
 
-@inlined
+@formula
 def _sigmoid(x: Lanes, zeros: Lanes) -> Lanes:
     """1 / (1 + 2ⁿ eʳ), with n and r as in `_exp`. A NaN fails both comparisons, and passes through r."""
     bounded = select(x > 87, zeros + 87, select(x < -89, zeros - 89, x))  # 2¹²⁸ is infinite, which gives 0
@@ -78,7 +79,7 @@ def _sigmoid(x: Lanes, zeros: Lanes) -> Lanes:
     return 1 / multiply_add(series, power_of_two(select(x != x, zeros, n)), 1)
 
 
-@inlined
+@formula
 def _log(x: Lanes, zeros: Lanes) -> Lanes:
     """n ln(2) + 2 artanh(s), where x = 2ⁿ m, with m within a factor of √2 of 1, and s = (m − 1) / (m + 1)."""
     boost = select(x < 2.0**-100, zeros + 30, 0)  # scale tiny values by 2³⁰, so that none is denormal
@@ -95,7 +96,7 @@ def _log(x: Lanes, zeros: Lanes) -> Lanes:
     return select(x > 0, if_positive, otherwise)
 
 
-@inlined
+@formula
 def _erf(x: Lanes, zeros: Lanes) -> Lanes:
     """A Taylor series near 0, and further out formula 7.1.26 of Abramowitz and Stegun, good to 1.5·10⁻⁷."""
     series = zeros + 1
@@ -110,7 +111,7 @@ def _erf(x: Lanes, zeros: Lanes) -> Lanes:
     return select(absolute(x) < 0.5, x * series * (2 / math.sqrt(math.pi)), far)
 
 
-@inlined
+@formula
 def _sine(x: Lanes, zeros: Lanes, shift: Scalar) -> Lanes:
     """sin(x + shift π) = ±sin r, where x = (n − shift) π + r with |r| ≤ π / 2, by a Taylor series."""
     n = _rounded(x * (1 / math.pi) + shift)
@@ -122,6 +123,33 @@ def _sine(x: Lanes, zeros: Lanes, shift: Scalar) -> Lanes:
     sine = minimum(maximum(r * series, zeros - 1), zeros + 1)
     is_even = n == 2 * _rounded(n * 0.5)
     return select(is_even, sine, 0 - sine)
+
+
+@formula
+def tanh(x: Lanes, zeros: Lanes) -> Lanes:
+    """Beyond ±9, tanh is ±1 in float32. A NaN fails every comparison, and so passes through."""
+    square = x * x
+    numerator = zeros + _TANH_NUMERATOR[0]
+    denominator = zeros + _TANH_DENOMINATOR[0]
+    for term in range(1, len(_TANH_NUMERATOR)):
+        numerator = multiply_add(numerator, square, _TANH_NUMERATOR[term])
+        denominator = multiply_add(denominator, square, _TANH_DENOMINATOR[term])
+    ratio = select(absolute(x) > 9, x, x * numerator / denominator)
+    return select(ratio > 1, zeros + 1, select(ratio < -1, zeros - 1, ratio))
+
+
+@formula
+def exponential(function: int, x: Lanes, zeros: Lanes) -> Lanes:
+    """The function with that code, which is one of EXPONENTIALS."""
+    if function == EXP:
+        return _exp(x, zeros)
+    if function == LOG:
+        return _log(x, zeros)
+    if function == SIGMOID:
+        return _sigmoid(x, zeros)
+    if function == ERF:
+        return _erf(x, zeros)
+    return sqrt(x)
 
 
 @helper
@@ -143,18 +171,9 @@ def sin_or_cos(function: int, out: Pointer, values: Pointer, count: int) -> None
 
 @helper
 def tanh_float32(out: Pointer, values: Pointer, count: int) -> None:
-    """Beyond ±9, tanh is ±1 in float32. A NaN fails every comparison, and so passes through."""
     zeros = zeros_for(out)
     for i in range(0, count, lane_count(out)):
-        x = load_up_to(values, i, count - i, zeros)
-        square = x * x
-        numerator = zeros + _TANH_NUMERATOR[0]
-        denominator = zeros + _TANH_DENOMINATOR[0]
-        for term in range(1, len(_TANH_NUMERATOR)):
-            numerator = multiply_add(numerator, square, _TANH_NUMERATOR[term])
-            denominator = multiply_add(denominator, square, _TANH_DENOMINATOR[term])
-        ratio = select(absolute(x) > 9, x, x * numerator / denominator)
-        store_up_to(out, i, count - i, select(ratio > 1, zeros + 1, select(ratio < -1, zeros - 1, ratio)))
+        store_up_to(out, i, count - i, tanh(load_up_to(values, i, count - i, zeros), zeros))
 
 
 @helper
@@ -162,14 +181,4 @@ def exponential_or_sqrt(function: int, out: Pointer, values: Pointer, count: int
     zeros = zeros_for(out)
     for i in range(0, count, lane_count(out)):
         x = load_up_to(values, i, count - i, zeros)
-        if function == EXP:
-            result = _exp(x, zeros)
-        elif function == LOG:
-            result = _log(x, zeros)
-        elif function == SIGMOID:
-            result = _sigmoid(x, zeros)
-        elif function == ERF:
-            result = _erf(x, zeros)
-        else:
-            result = sqrt(x)
-        store_up_to(out, i, count - i, result)
+        store_up_to(out, i, count - i, exponential(function, x, zeros))

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 import llvmlite.binding as llvm
 import numba
 from numba.core import event
+from numba.extending import register_jitable
 
 from minitensor.backends.cpu.cache import KernelCache, default_folder
 
@@ -30,6 +31,11 @@ def inlined(function: Function) -> Function:
     """A helper for inner loops: its vectors stay in registers."""
     compile_ = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
     return cast(Function, compile_(function))
+
+
+def formula(function: Function) -> Function:
+    """An inlined helper on vectors alone. Python can also run it, on the `Traced` vectors of emitter.py."""
+    return cast(Function, register_jitable(forceinline=True, **_OPTIONS)(function))
 
 
 def pasted(function: Function) -> Function:

@@ -22,6 +22,7 @@ from minitensor.backends.cpu import (
     distinct,
     draws,
     elementwise,
+    generated,
     jit,
     lookup,
     loops,
@@ -85,7 +86,17 @@ def instructions(ops: Sequence[Op]) -> Array:
     def kernel_of(op: Op) -> int:
         return int((compiled.get(op.kind) or compiled[f"{op.kind}_{op.dtype}"]).address)
 
-    return encoding.encode(ops, kernel_of, lambda memory: memory.ctypes.data)
+    def address_of(memory: Array) -> int:
+        return memory.ctypes.data
+
+    table = np.zeros(len(ops), encoding.INSTRUCTION)
+    general = [at for at, op in enumerate(ops) if op.kind != "fused"]
+    table[general] = encoding.encode([ops[at] for at in general], kernel_of, address_of)
+    for at, op in enumerate(ops):
+        if op.kind == "fused":
+            words = generated.instruction(op)
+            table[at : at + 1].view(np.int64)[: len(words)] = words
+    return table
 
 
 def aligned_words(count: int) -> Array:

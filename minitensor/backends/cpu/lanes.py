@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minitensor.backends.cpu.jit import inlined
+from minitensor.backends.cpu.jit import formula, inlined
 from minitensor.backends.cpu.vector import (
     Lanes,
     Pointer,
@@ -31,18 +31,18 @@ def store_up_to(start: Pointer, at: int, count: int, lanes: Lanes) -> None:
         store_masked(start, at, count, lanes)
 
 
-@inlined
+@formula
 def maximum(a: Lanes, b: Lanes) -> Lanes:
     """As in NumPy, a NaN on either side wins."""
     return select(a != a, a, select(b < a, a, b))
 
 
-@inlined
+@formula
 def minimum(a: Lanes, b: Lanes) -> Lanes:
     return select(a != a, a, select(a < b, a, b))
 
 
-@inlined
+@formula
 def tanh(x: Lanes) -> Lanes:
     """e / (e + 2), where e = exp(2|x|) − 1: a Taylor series gives e for |x| / 64, and six doublings the rest.
 

@@ -11,11 +11,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from minitensor.backends.cpu.emitter import VECTOR_BYTES
 from minitensor.backends.cpu.jit import helper, inlined
 from minitensor.backends.cpu.lanes import load_up_to
 from minitensor.backends.cpu.matrices import DEPTH, STRIP, Epilogue, Matrix, finish_strip, submatrix
 from minitensor.backends.cpu.vector import (
-    VECTOR_BYTES,
     Lanes,
     Pointer,
     advance,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from minitensor.backends.cpu.emitter import VECTOR_BYTES
 from minitensor.backends.cpu.jit import helper, inlined
 from minitensor.backends.cpu.lanes import load_up_to, store_up_to
 from minitensor.backends.cpu.vector import (
     TRANSPOSE_SIDE,
-    VECTOR_BYTES,
     Lanes,
     Pointer,
     advance,

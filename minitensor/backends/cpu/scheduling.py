@@ -1,26 +1,34 @@
-"""Assigning whole ops to threads, where a Program has chains of ops that do not depend on each other.
+"""Assigning whole ops to two threads, where a Program has chains of ops that do not depend on each other.
 
 An actor's gradient and its critic's are two such chains. Small ops gain more from this than from being split
-by rows, since neither thread packs the other's weights, and they seldom wait. The method is HEFT list
-scheduling (Topcuoglu, Hariri and Wu, 2002): in order of rank, each op goes to the thread that ends it first.
+by rows, since little memory has to move between the cores, and the threads seldom wait.
+
+Ops that pass much memory to each other are merged into ever larger clusters, as in multilevel graph
+partitioning. A cluster then moves to the other thread whenever that shortens a simulated run.
 """
 
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from minitensor.backends import passes
-from minitensor.backends.cpu.sharing import CAN_FAIL, Access, Placed, accesses, shareable_work, writes_state
-from minitensor.backends.memory import Buffer, View
-from minitensor.backends.ops import Op, Operand
+from minitensor.backends.cpu.sharing import Access, Placed, accesses, shareable_work
+from minitensor.backends.intermediates import assign_memory, without_shared_memory
+from minitensor.backends.memory import Buffer
+from minitensor.backends.ops import CAN_FAIL, Op, writes_state
 
 # Costs in multiply-adds, like `shareable_work`.
-_OP_COST = 5000  # of starting any op
-_WAIT_COST = 30_000  # of waiting for another thread
-_ELEMENT_COST = 16  # of moving one element between cores
+_OP_COST = 3000  # of starting any op
+_WAIT_COST = 15_000  # of hearing that the other thread has finished an op
+_MISS_COST = 4000  # of the first byte that comes from the other core
+_BYTE_COST = 6  # of each further byte
+_SMALLEST_MOVE = 0.015  # as a share of all the work
+_STARTS = 2
+_MOST_SWEEPS = 3
+_NEVER = 2**62
 
 
 class Schedule(NamedTuple):
@@ -28,34 +36,12 @@ class Schedule(NamedTuple):
     speedup: float  # estimated, over one thread
 
 
-class _Slot(NamedTuple):
-    """When and where an op runs. Slots sort by their end."""
+class _Handover(NamedTuple):
+    """What one op writes and others then use, in this repeat or the next. Ops are given by position."""
 
-    end: int
-    thread: int
-    start: int
-
-
-def _with_separate_memory(ops: Sequence[Op]) -> list[Op]:
-    """Give new buffers to intermediates that share memory, since sharing would order independent ops."""
-    buffers = {view.buffer for op in ops for view in op.views()}
-    buffers_in = Counter(id(buffer.memory) for buffer in buffers)
-    new = {
-        old: Buffer(old.backend, old.size, old.dtype, old.owner)
-        for old in buffers
-        if old.owner is not None and buffers_in[id(old.memory)] > 1
-    }
-
-    def moved(view: View) -> View:
-        return view._replace(buffer=new.get(view.buffer, view.buffer))
-
-    def operand(x: Operand) -> Operand:
-        return moved(x) if isinstance(x, View) else x
-
-    return [
-        op._replace(outputs=tuple(map(moved, op.outputs)), inputs=tuple(map(operand, op.inputs)))
-        for op in ops
-    ]
+    writer: int
+    users: list[int]
+    cost: int  # of moving it to the other core
 
 
 def _predecessors(ops: Sequence[Op]) -> list[set[int]]:
@@ -90,44 +76,159 @@ def _predecessors(ops: Sequence[Op]) -> list[set[int]]:
     return predecessors
 
 
-def schedule(program: Sequence[Op], threads: int) -> Schedule:
-    ops = _with_separate_memory(program)
-    predecessors = _predecessors(ops)
-    costs = [_OP_COST + shareable_work([op]) for op in ops]
+def _handovers(ops: Sequence[Op]) -> list[_Handover]:
+    handovers = []
+    latest: dict[Buffer, _Handover] = {}
+    for is_next_repeat in (False, True):
+        for at, op in enumerate(ops):
+            for buffer in dict.fromkeys(view.buffer for view in op.views()):
+                if buffer in latest and not (is_next_repeat and buffer.owner is not None):
+                    latest[buffer].users.append(at)
+            for out in op.outputs:
+                if is_next_repeat:
+                    latest.pop(out.buffer, None)
+                else:
+                    cost = _MISS_COST + _BYTE_COST * out.size * out.dtype.itemsize
+                    latest[out.buffer] = _Handover(at, [], cost)
+                    handovers.append(latest[out.buffer])
+    return [handover for handover in handovers if set(handover.users) - {handover.writer}]
 
-    # An op's rank is the cost of the longest path from it to the end.
-    ranks = costs.copy()
-    for at in reversed(range(len(ops))):
-        for earlier in predecessors[at]:
-            ranks[earlier] = max(ranks[earlier], costs[earlier] + ranks[at])
 
-    busy: list[list[tuple[int, int]]] = [[] for _ in range(threads)]  # each thread's (start, end), in order
-    slots: dict[int, _Slot] = {}  # by the op's position
+def _clusters(costs: Sequence[int], handovers: Sequence[_Handover]) -> list[list[int]]:
+    """Each cluster that arises while the cheapest one keeps joining the one that it is most tied to."""
+    ties: list[Counter[int]] = [Counter() for _ in costs]
+    for writer, users, cost in handovers:
+        for user in set(users) - {writer}:
+            ties[writer][user] += cost // len(users)
+            ties[user][writer] += cost // len(users)
 
-    def earliest_slot(at: int, thread: int) -> _Slot:
-        """The first gap on `thread` that is long enough and comes after the op's predecessors."""
-        start = 0
-        length = costs[at]
-        for earlier in predecessors[at]:
-            ready = slots[earlier].end
-            if slots[earlier].thread != thread:
-                ready += _WAIT_COST
-                length += _ELEMENT_COST * min(ops[earlier].outputs[0].size, costs[at] // 8)
-            start = max(start, ready)
-        for busy_from, busy_until in busy[thread]:
-            if start + length <= busy_from:
-                break
-            start = max(start, busy_until)
-        return _Slot(start + length, thread, start)
+    members = [[at] for at in range(len(costs))]
+    clusters = members.copy()
+    totals = dict(enumerate(costs))  # of the clusters that may yet join another
+    while totals:
+        cheapest = min(totals, key=totals.__getitem__)
+        total = totals.pop(cheapest)
+        if not ties[cheapest]:
+            continue
+        ((joined, _),) = ties[cheapest].most_common(1)
+        for other, tie in ties[cheapest].items():
+            del ties[other][cheapest]
+            if other != joined:
+                ties[other][joined] += tie
+                ties[joined][other] += tie
+        totals[joined] += total
+        members[joined] = members[joined] + members[cheapest]
+        clusters.append(members[joined])
+    return clusters
 
-    for at in sorted(range(len(ops)), key=lambda at: -ranks[at]):
-        candidates = [0] if ops[at].kind in CAN_FAIL else range(threads)
-        slot = min(earliest_slot(at, thread) for thread in candidates)
-        slots[at] = slot
-        bisect.insort(busy[slot.thread], (slot.start, slot.end))
 
-    order = sorted(slots, key=slots.__getitem__)
-    kept = {view.buffer for op in ops for view in op.views() if view.buffer.memory is not None}
-    passes.assign_memory([ops[at] for at in order], kept, [slots[at].thread for at in order])
-    placed = [{slots[at].thread: ops[at]} for at in order]
-    return Schedule(placed, speedup=sum(costs) / slots[order[-1]].end)
+class _Simulator:
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.costs = [_OP_COST + shareable_work([op]) for op in ops]
+        self.handovers = _handovers(ops)
+        predecessors = _predecessors(ops)
+        self._predecessor_counts = [len(earlier) for earlier in predecessors]
+        self._successors: list[list[int]] = [[] for _ in ops]
+        for at, earlier_ops in enumerate(predecessors):
+            for earlier in earlier_ops:
+                self._successors[earlier].append(at)
+
+    def _costs_on(self, threads: Sequence[int]) -> list[int]:
+        """The first user on the other core fetches the memory, and the writer must later take it back."""
+        costs = self.costs.copy()
+        for writer, users, cost in self.handovers:
+            for user in users:
+                if threads[user] != threads[writer]:
+                    costs[user] += cost
+                    costs[writer] += cost // 2
+                    break
+        return costs
+
+    def busiest(self, threads: Sequence[int]) -> int:
+        """The work of the thread that has more. No run ends sooner, and this is much quicker to find."""
+        costs = self._costs_on(threads)
+        second = sum(itertools.compress(costs, threads))
+        return max(sum(costs) - second, second)
+
+    def run(self, threads: Sequence[int]) -> tuple[int, list[int]]:
+        """When the last op ends, and the order in which the ops start, given each op's thread.
+
+        A thread takes its earliest op in the Program that is ready, which keeps a chain's memory in cache.
+        """
+        costs = self._costs_on(threads)
+        waiting_for = self._predecessor_counts.copy()
+        ready_at = [0] * len(costs)
+        clocks = [0, 0]
+        queues: list[list[int]] = [[], []]  # each thread's ops whose predecessors have started, in order
+        for at, count in enumerate(waiting_for):
+            if not count:
+                queues[threads[at]].append(at)
+
+        def next_on(thread: int) -> tuple[int, int]:
+            """When the thread can start its next op, and which that is."""
+            for at in queues[thread]:
+                if ready_at[at] <= clocks[thread]:
+                    return clocks[thread], at
+            return min(((ready_at[at], at) for at in queues[thread]), default=(_NEVER, 0))
+
+        order = []
+        for _ in costs:
+            start, at = min(next_on(0), next_on(1))
+            thread = threads[at]
+            queues[thread].remove(at)
+            order.append(at)
+            clocks[thread] = end = start + costs[at]
+            for later in self._successors[at]:
+                ready = end if threads[later] == thread else end + _WAIT_COST
+                ready_at[later] = max(ready_at[later], ready)
+                waiting_for[later] -= 1
+                if not waiting_for[later]:
+                    bisect.insort(queues[threads[later]], later)
+        return max(clocks), order
+
+
+def _moved(threads: list[int], cluster: Sequence[int]) -> list[int]:
+    """Each op's thread, once the whole cluster is on the thread that has less of it."""
+    target = int(2 * sum(threads[at] for at in cluster) <= len(cluster))
+    changed = threads.copy()
+    for at in cluster:
+        changed[at] = target
+    return changed
+
+
+def _improved(simulator: _Simulator, threads: list[int], clusters: Sequence[list[int]]) -> list[int]:
+    """Move clusters for as long as that shortens the run."""
+    end, _ = simulator.run(threads)
+    for _sweep in range(_MOST_SWEEPS):
+        before = threads
+        for cluster in clusters:
+            trial = _moved(threads, cluster)
+            if simulator.busiest(trial) < end and (trial_end := simulator.run(trial)[0]) < end:
+                threads = trial
+                end = trial_end
+        if threads is before:
+            break
+    return threads
+
+
+def schedule(program: Sequence[Op]) -> Schedule:
+    ops, spare = without_shared_memory(program)  # sharing would order independent ops
+    simulator = _Simulator(ops)
+    total = sum(simulator.costs)
+    clusters = [
+        [at for at in cluster if ops[at].kind not in CAN_FAIL]  # those stay on the first thread
+        for cluster in reversed(_clusters(simulator.costs, simulator.handovers))  # about the largest first
+        if sum(simulator.costs[at] for at in cluster) > _SMALLEST_MOVE * total
+    ]
+
+    def end_of(threads: list[int]) -> int:
+        return simulator.run(threads)[0]
+
+    # The search can get stuck, so it starts from each of the best few single moves.
+    alone = [0] * len(ops)
+    starts = sorted((_moved(alone, cluster) for cluster in clusters), key=end_of)[:_STARTS]
+    threads = min([alone, *(_improved(simulator, start, clusters) for start in starts)], key=end_of)
+
+    end, order = simulator.run(threads)
+    assign_memory([ops[at] for at in order], threads=[threads[at] for at in order], spare=spare)
+    return Schedule([{threads[at]: ops[at]} for at in order], speedup=total / end)

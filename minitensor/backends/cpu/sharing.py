@@ -19,7 +19,7 @@ import numpy as np
 from minitensor.backends.cpu.loops import NEEDS, NUMBER, PUBLISHES
 from minitensor.backends.dtypes import Array
 from minitensor.backends.memory import Buffer, View
-from minitensor.backends.ops import Op, Operand
+from minitensor.backends.ops import CAN_FAIL, Op, Operand, writes_state
 
 _MIN_ROWS = 8  # more than a thin product has, so that a piece takes the same loop as the whole
 _MAX_IMBALANCE = 1.15  # a longest piece within this factor of an equal share is fair enough
@@ -33,7 +33,8 @@ _ELEMENT_COST = {
     "sgd": 12,
     "adam": 30,
 }  # in a product's multiply-adds
-CAN_FAIL = ("gather", "scatter")  # on a bad index. They run whole, on the first thread
+_STEP_COST = {"load": 2, "store": 3, "divide": 4, "sqrt": 5}  # in a fused op. Any other step costs 1
+_STEP_COST |= dict.fromkeys(("exp", "log", "tanh", "sigmoid", "erf"), 20)
 
 Placed = dict[int, Op]  # an op, or its pieces, by thread
 
@@ -88,6 +89,9 @@ def shareable_work(ops: Sequence[Op]) -> int:
         if op.kind in ("matmul", "conv") and isinstance(a := op.inputs[0], View):
             terms = a.shape[1:] if op.kind == "matmul" else a.shape[4:]
             work += op.outputs[0].size * math.prod(terms)
+        elif op.kind == "fused":
+            costs = (_STEP_COST.get(step.function, 1) for step in op.steps if not step.per_row)
+            work += op.outputs[0].size * sum(costs)
         else:
             work += max(view.size for view in op.views()) * _ELEMENT_COST.get(op.kind, 0)
     return work
@@ -110,7 +114,7 @@ def _piece(op: Op, axis: int, part: slice) -> Op:
         a, b, *addend = inputs
         addend = [_cut(x.broadcast(shape), axis, part) for x in addend if isinstance(x, View)]
         inputs = [_cut(a, axis, part), _cut(b, axis, part) if axis == 0 else b, *addend]  # a group has one b
-    elif op.kind in ("pool", *_BY_PARTS):
+    elif op.kind in ("pool", "fused", *_BY_PARTS):
         inputs = [_cut(x, axis, part) for x in inputs]
     elif op.kind == "reduce":  # (outer, n, inner) to (outer, inner)
         inputs = [_cut(inputs[0], 0 if axis == 0 else 2, part)]
@@ -128,7 +132,11 @@ def _axis_to_cut(op: Op, threads: int) -> int | None:
         imbalances = [math.ceil(length / threads) * threads / length for length in leading]
         axes = [axis for axis, length in enumerate(leading) if length >= threads]
         return min(axes, key=lambda axis: max(imbalances[axis], _MAX_IMBALANCE), default=None)
-    if op.kind != "matmul" and op.kind not in _ELEMENT_COST:
+    if op.kind == "fused":
+        needs_whole_rows = any(step.per_row and step.function != "load" for step in op.steps)
+        axes = [0] if needs_whole_rows else [0, 1]
+        return next((axis for axis in axes if shape[axis] >= _MIN_ROWS * threads), None)
+    if op.kind != "matmul" and op.kind not in _ELEMENT_COST:  # so an op that can fail is on the first thread
         return None
     for axis, length in enumerate(shape):
         if length >= _MIN_ROWS * threads:
@@ -151,11 +159,6 @@ def pieces(op: Op, threads: int) -> list[Op]:
 
 def by_rows(ops: Sequence[Op], threads: int) -> list[Placed]:
     return [dict(enumerate(pieces(op, threads))) for op in ops]
-
-
-def writes_state(op: Op) -> bool:
-    """Whether it writes to a tensor that outlives the Program, as opposed to an intermediate."""
-    return any(out.buffer.owner is None for out in op.outputs)
 
 
 def accesses(op: Op) -> Iterator[tuple[Buffer, Access]]:

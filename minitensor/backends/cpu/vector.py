@@ -1,22 +1,15 @@
-"""SIMD vectors and raw pointers for Numba, as LLVM instructions.
-
-A `Vector` is two registers wide on whatever CPU compiles it, so the same kernels serve AVX-512, AVX2,
-SSE and NEON. It takes Python's arithmetic and comparison operators lane by lane, with a scalar standing
-for itself in every lane. A comparison gives a mask for `select`.
-"""
+"""The primitives that kernels are written in: raw pointers, and functions of SIMD vectors."""
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
-from numba.extending import lower_builtin, models, register_model, type_callable
+
+from minitensor.backends.cpu.emitter import I32, VECTOR_BYTES, Emitter, Vector, primitive, vector_among
 
 # Numba gives these their types when it compiles a kernel; to Python they are opaque.
 Pointer = Any
@@ -24,104 +17,11 @@ Lanes = Any
 Scalar = Any
 Record = Any
 
-TRIPLE, _CPU_NAME, _FEATURE_LIST = cpu_target.target_context.codegen().magic_tuple()
-_FEATURES = _FEATURE_LIST.split(",")
-VECTOR_BYTES = 2 * (64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16)
-REGISTERS = 32 if "+avx512f" in _FEATURES or TRIPLE.startswith(("aarch64", "arm64")) else 16
 TRANSPOSE_SIDE = 8 if VECTOR_BYTES >= 64 else 4
-_I32 = ir.IntType(32)
-
-
-def describe_target() -> str:
-    notable = ("sse4.2", "avx", "avx2", "fma", "avx512f", "neon", "sve")
-    present = " ".join(name for name in notable if f"+{name}" in _FEATURES) or "baseline"
-    return f"{_CPU_NAME}, {present}; kernels use {VECTOR_BYTES * 4}-bit registers"
-
-
-class Vector(types.Type):  # type: ignore[misc]
-    def __init__(self, dtype: Any, count: int | None = None) -> None:
-        self.dtype = dtype
-        self.count = count or VECTOR_BYTES * 8 // dtype.bitwidth
-        super().__init__(f"Vector({dtype}x{self.count})")
-
-
-@register_model(Vector)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, vector: Vector) -> None:
-        lane = manager.lookup(vector.dtype).get_value_type()
-        super().__init__(manager, vector, ir.VectorType(lane, vector.count))
-
-
-class Emitter:
-    """An IR builder that knows the Numba types of the call being compiled."""
-
-    def __init__(self, context: Any, builder: Any, signature: Any) -> None:
-        self.context = context
-        self.ir = builder
-        self.types = signature.args
-        self.result = context.get_value_type(signature.return_type)
-
-    def call(self, name: str, result: Any, *values: Any) -> Any:
-        declared = ir.FunctionType(result, [value.type for value in values])
-        return self.ir.call(cgutils.get_or_insert_function(self.ir.module, declared, name), values)
-
-    def shuffle(self, first: Any, second: Any, order: Sequence[int]) -> Any:
-        return self.ir.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(order)), order))
-
-    def splat(self, value: Any, count: int) -> Any:
-        one = self.ir.insert_element(ir.VectorType(value.type, count)(ir.Undefined), value, _I32(0))
-        return self.shuffle(one, one, [0] * count)
-
-    def widened(self, values: Sequence[Any], first: int = 0) -> list[Any]:
-        """The arguments from `first` on, with scalars spread to match the vector among them."""
-        vector = _vector_among(*self.types[first:])
-        return [
-            value
-            if isinstance(kind, Vector)
-            else self.splat(self.context.cast(self.ir, value, kind, vector.dtype), vector.count)
-            for value, kind in zip(values, self.types[first:], strict=True)
-        ]
-
-    def as_vectors(self, start: Any, count: int) -> Any:
-        lane = self.context.get_value_type(self.types[0].dtype)
-        return self.ir.bitcast(start, ir.VectorType(lane, count).as_pointer())
-
-    def first_lanes(self, wanted: Any, count: int) -> Any:
-        positions = ir.Constant(ir.VectorType(_I32, count), list(range(count)))
-        return self.ir.icmp_signed("<", positions, self.splat(self.ir.trunc(wanted, _I32), count))
-
-
-def _vector_among(*kinds: Any) -> Any:
-    return next((kind for kind in kinds if isinstance(kind, Vector)), None)
 
 
 def _suffix(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
-
-
-def _register(name: Any, result_of: Callable[..., Any], emit: Callable[..., Any], *accepts: Any) -> None:
-    """Teach Numba the function `name`: `result_of` gives its result type, and `emit` its instructions."""
-
-    def lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        value = emit(Emitter(context, builder, signature), *values)
-        return context.get_dummy_value() if value is None else value
-
-    type_callable(name)(lambda _: result_of)
-    lower_builtin(name, *accepts)(lower)
-
-
-def primitive(result_of: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Declare a function that kernels can call. `result_of` maps its argument types to its result's."""
-
-    def declare(emit: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(emit)
-        def name(*_: Any) -> Any:
-            raise TypeError(f"{emit.__name__} exists only inside compiled kernels")
-
-        _register(name, result_of, emit, types.VarArg(types.Any))
-        return name
-
-    return declare
 
 
 @primitive(lambda address, like: types.CPointer(like))
@@ -172,7 +72,7 @@ def store(emit: Emitter, start: Any, at: Any, lanes: Any) -> None:
 def prefetch(emit: Emitter, start: Any, at: Any) -> None:
     """Start bringing an element's cache line into L1. Any address will do: it never faults."""
     address = emit.ir.bitcast(emit.ir.gep(start, [at]), cgutils.voidptr_t)
-    emit.call("llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(3), _I32(1))
+    emit.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
 @primitive(lambda start, at, count, rest: rest)
@@ -180,26 +80,26 @@ def load_masked(emit: Emitter, start: Any, at: Any, count: Any, rest: Any) -> An
     """Read only the first `count` lanes; the others come from the vector `rest`."""
     source = emit.as_vectors(emit.ir.gep(start, [at]), rest.type.count)
     mask = emit.first_lanes(count, rest.type.count)
-    return emit.call(f"llvm.masked.load.{_suffix(rest.type)}.p0", rest.type, source, _I32(1), mask, rest)
+    return emit.call(f"llvm.masked.load.{_suffix(rest.type)}.p0", rest.type, source, I32(1), mask, rest)
 
 
 @primitive(lambda start, at, count, lanes: types.none)
 def store_masked(emit: Emitter, start: Any, at: Any, count: Any, lanes: Any) -> None:
     target = emit.as_vectors(emit.ir.gep(start, [at]), lanes.type.count)
     mask = emit.first_lanes(count, lanes.type.count)
-    emit.call(f"llvm.masked.store.{_suffix(lanes.type)}.p0", ir.VoidType(), lanes, target, _I32(1), mask)
+    emit.call(f"llvm.masked.store.{_suffix(lanes.type)}.p0", ir.VoidType(), lanes, target, I32(1), mask)
 
 
-@primitive(lambda mask, chosen, other: _vector_among(chosen, other))
+@primitive(lambda mask, chosen, other: vector_among(chosen, other))
 def select(emit: Emitter, mask: Any, chosen: Any, other: Any) -> Any:
     return emit.ir.select(mask, *emit.widened([chosen, other], first=1))
 
 
-@primitive(lambda a, b, c: _vector_among(a, b, c))
+@primitive(lambda a, b, c: vector_among(a, b, c))
 def multiply_add(emit: Emitter, *values: Any) -> Any:
     """a * b + c, as one instruction where the CPU has it."""
     a, b, c = emit.widened(values)
-    if not isinstance(_vector_among(*emit.types).dtype, types.Float):
+    if not isinstance(vector_among(*emit.types).dtype, types.Float):
         return emit.ir.add(emit.ir.mul(a, b), c)
     return emit.call(f"llvm.fmuladd.{_suffix(emit.result)}", emit.result, a, b, c)
 
@@ -219,7 +119,7 @@ def absolute(emit: Emitter, lanes: Any) -> Any:
 @primitive(lambda lanes: lanes)
 def power_of_two(emit: Emitter, lanes: Any) -> Any:
     """2ⁿ, for float32 whole numbers from −126 to 127. It writes n into the exponent's bits."""
-    words = ir.VectorType(_I32, emit.result.count)
+    words = ir.VectorType(I32, emit.result.count)
     biased = emit.ir.add(emit.ir.fptosi(lanes, words), words(127))
     return emit.ir.bitcast(emit.ir.shl(biased, words(23)), emit.result)
 
@@ -227,7 +127,7 @@ def power_of_two(emit: Emitter, lanes: Any) -> Any:
 @primitive(lambda lanes: lanes)
 def exponent(emit: Emitter, lanes: Any) -> Any:
     """floor(log2(x)), for positive, normal float32."""
-    words = ir.VectorType(_I32, emit.result.count)
+    words = ir.VectorType(I32, emit.result.count)
     biased = emit.ir.lshr(emit.ir.bitcast(lanes, words), words(23))
     return emit.ir.sitofp(emit.ir.sub(biased, words(127)), emit.result)
 
@@ -238,7 +138,7 @@ def lane_sum(emit: Emitter, lanes: Any) -> Any:
     while (half := lanes.type.count // 2) > 0:
         low, high = (emit.shuffle(lanes, lanes, list(range(at, at + half))) for at in (0, half))
         lanes = add(low, high)
-    return emit.ir.extract_element(lanes, _I32(0))
+    return emit.ir.extract_element(lanes, I32(0))
 
 
 @primitive(lambda a, b, c, d: a)
@@ -308,37 +208,3 @@ def call(emit: Emitter, address: Any, *values: Any) -> Any:
     """Call the C function at `address`."""
     function = ir.FunctionType(emit.result, [value.type for value in values])
     return emit.ir.call(emit.ir.inttoptr(address, function.as_pointer()), values)
-
-
-def _overload(python: Any, result_of: Callable[[Vector], Vector], on_floats: Any, on_integers: Any) -> None:
-    def typer(a: Any, b: Any) -> Any:
-        vector = _vector_among(a, b)
-        return vector and result_of(vector)
-
-    def emit(emitter: Emitter, *values: Any) -> Any:
-        floats = isinstance(_vector_among(*emitter.types).dtype, types.Float)
-        return (on_floats if floats else on_integers)(emitter.ir, *emitter.widened(values))
-
-    for pair in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
-        _register(python, typer, emit, *pair)
-
-
-def _overload_comparison(python: Any, symbol: str) -> None:
-    with_nan = ir.IRBuilder.fcmp_unordered if symbol == "!=" else ir.IRBuilder.fcmp_ordered
-    _overload(
-        python,
-        lambda vector: Vector(types.boolean, vector.count),
-        lambda builder, a, b: with_nan(builder, symbol, a, b),
-        lambda builder, a, b: builder.icmp_signed(symbol, a, b),
-    )
-
-
-_overload(operator.add, lambda vector: vector, ir.IRBuilder.fadd, ir.IRBuilder.add)
-_overload(operator.sub, lambda vector: vector, ir.IRBuilder.fsub, ir.IRBuilder.sub)
-_overload(operator.mul, lambda vector: vector, ir.IRBuilder.fmul, ir.IRBuilder.mul)
-_overload(operator.truediv, lambda vector: vector, ir.IRBuilder.fdiv, ir.IRBuilder.sdiv)
-_overload_comparison(operator.lt, "<")
-_overload_comparison(operator.le, "<=")
-_overload_comparison(operator.gt, ">")
-_overload_comparison(operator.eq, "==")
-_overload_comparison(operator.ne, "!=")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from minitensor.backends.cuda.memory import Block
 from minitensor.backends.cuda.replays import Step, can_mirror, shared_replays
 from minitensor.backends.cuda.runtime import EXECUTORS, copy_op, shared_runtime
 from minitensor.backends.dtypes import Array
-from minitensor.backends.memory import View
+from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op
 
 
@@ -171,7 +171,7 @@ class CudaBackend(Backend):
             if op.kind in ("gather", "scatter"):  # so that a bad index raises on its own line
                 self._runtime.synchronize()
 
-    def build(self, ops: Sequence[Op]) -> Executable:
+    def build(self, ops: Sequence[Op], results: Collection[Buffer]) -> Executable:
         with self._runtime.lock:
             step = Step(self._runtime, ops)
 

@@ -12,15 +12,23 @@ from hypothesis import strategies as st
 import minitensor as mt
 from minitensor.backends import limits
 from minitensor.backends.cpu import executor, scheduling, sharing
+from minitensor.backends.cpu.compiled_ops import Plan
 from minitensor.backends.cpu.loops import NEEDS, NUMBER
-from minitensor.backends.cpu.tuning import ThreadTuner
+from minitensor.backends.cpu.tuning import Tuner
 from minitensor.rl import DDPG, PPO
+from tests.backends.programs import program_of
 from tests.plain_spaces import Box
 from tests.processes import python
 
 
-def force(monkeypatch, threads):
-    monkeypatch.setattr(executor.CompiledOps, "__call__", lambda self, count: self.run_on(threads, count))
+def force(monkeypatch, threads, place=sharing.by_rows):
+    def run(self, count):
+        plan = Plan(threads)
+        if threads > 1 and plan not in self.compiled.jobs:
+            self.compiled.prepare(plan, place(self.compiled.ops, threads))
+        self.compiled.run(plan, count)
+
+    monkeypatch.setattr(executor.Executor, "__call__", run)
 
 
 def trained(updates=20, **settings):
@@ -32,11 +40,6 @@ def trained(updates=20, **settings):
     return agent
 
 
-def program_of(captured):
-    (replay,) = captured._replays.values()
-    return replay.program
-
-
 @pytest.mark.parametrize("layer_norm", [False, True])
 def test_any_number_of_threads_gives_the_same_bits(monkeypatch, layer_norm):
     as_tuned = trained(layer_norm=layer_norm).state_dict()
@@ -46,13 +49,12 @@ def test_any_number_of_threads_gives_the_same_bits(monkeypatch, layer_norm):
 
 
 def as_whole_ops(ops, threads):
-    return scheduling.schedule(ops, threads).placed
+    return scheduling.schedule(ops).placed
 
 
 def test_scheduling_whole_ops_gives_the_same_bits(monkeypatch):
     expected = trained().state_dict()
-    monkeypatch.setattr(executor, "_placed", as_whole_ops)
-    force(monkeypatch, 2)
+    force(monkeypatch, 2, as_whole_ops)
     np.testing.assert_equal(trained().state_dict(), expected)
 
 
@@ -62,7 +64,7 @@ def test_an_actor_and_its_critic_learn_on_a_thread_each():
         agent.observe(state, [0.0], 1.0, state, False)
     agent.update()
     ops = program_of(agent._recorded_learn).ops
-    placed = executor._placed(ops, 2)
+    placed = as_whole_ops(ops, 2)
     assert [len(op) for op in placed] == [1] * len(ops)
     wide = [thread for op in placed for thread in op if op[thread][:2] == ("matmul", "gate")]
     assert sorted(wide) == [0, 0, 1, 1]
@@ -129,8 +131,7 @@ def test_the_waits_are_enough_whatever_the_timing(place, lines, threads, seed):
 @pytest.mark.parametrize("place", [sharing.by_rows, as_whole_ops])
 @pytest.mark.parametrize("threads", [1, 2, 3])
 def test_a_bad_index_stops_every_thread_at_the_same_op(monkeypatch, threads, place):
-    monkeypatch.setattr(executor, "_placed", place)
-    force(monkeypatch, threads)
+    force(monkeypatch, threads, place)
     before, after, index, table = mt.zeros(99), mt.zeros(99), mt.zeros((), "int64"), mt.ones((5, 99))
 
     @mt.capture
@@ -179,8 +180,8 @@ def test_python_threads_can_train_at_once(monkeypatch):
 def test_both_sides_of_a_fork_go_on():
     code = """
 import os, sys, threading, minitensor as mt
-from minitensor.backends.cpu.executor import CompiledOps
-CompiledOps.__call__ = lambda self, count: self.run_on(2, count)
+from minitensor.backends.cpu.executor import Executor, Plan
+Executor.__call__ = lambda self, count: self.compiled.run(Plan(2), count)
 x = mt.zeros(100)
 step = mt.capture(lambda: x.__iadd__(x[::-1] * 0 + 1))
 step()
@@ -198,17 +199,23 @@ def tuned(tuner, seconds_with, duration):
     elapsed = done = 0
     while elapsed < duration:
         count = tuner.repeats_at_once()
-        seconds = count * seconds_with[tuner.threads]
+        seconds = count * seconds_with[tuner.plan.threads if tuner.plan.by_rows else "whole ops"]
         tuner.record(count, seconds)
         elapsed, done = elapsed + seconds, done + count
     return done * min(seconds_with.values()) / elapsed
 
 
 def test_the_tuner_finds_the_best_number_and_follows_a_change():
-    tuner, quiet = ThreadTuner(6), {1: 4e-4, 2: 2.2e-4, 4: 1.3e-4, 6: 1.6e-4}
+    tuner, quiet = Tuner([Plan(1), Plan(2), Plan(4), Plan(6)]), {1: 4e-4, 2: 2.2e-4, 4: 1.3e-4, 6: 1.6e-4}
     assert tuned(tuner, quiet, 5) > 0.95
     assert tuned(tuner, {1: 4e-4, 2: 9e-4, 4: 5e-3, 6: 2e-2}, 5) > 0.9  # the other cores are taken
     assert tuned(tuner, quiet, 20) > 0.9
+
+
+@pytest.mark.parametrize(("by_rows", "whole_ops"), [(6e-4, 3e-4), (3e-4, 6e-4)])
+def test_the_tuner_finds_either_way_to_use_two_threads(by_rows, whole_ops):
+    tuner = Tuner([Plan(1), Plan(2), Plan(2, by_rows=False)])
+    assert tuned(tuner, {1: 4e-4, 2: by_rows, "whole ops": whole_ops}, 5) > 0.95
 
 
 @pytest.mark.slow
@@ -217,7 +224,7 @@ def test_small_steps_and_a_limit_of_one_stay_on_one_thread():
 import threading, minitensor as mt
 def run(width, repeats):
     mt.capture(mt.MLP([width] * 3).predict).repeat(repeats, mt.ones((width, width)))
-    print(threading.active_count())
+    print(sum(thread.name != "minitensor-compiler" for thread in threading.enumerate()))
 run(256, 300)
 mt.set_backend("cpu", threads=2)
 run(8, 10**5)
