@@ -18,7 +18,7 @@ SECONDS, ROUNDS = 1.5, 7
 
 def learner(size: int, pipe: Connection) -> None:
     agent = workloads.filled_agent(size, size, transitions=1000)
-    update = workloads.ddpg_update(agent, workloads.ready_batches(agent))
+    update = workloads.agent_update(agent, workloads.ready_batches(agent))
     while pipe.recv_bytes():
         began, count = time.perf_counter(), 0
         while time.perf_counter() - began < SECONDS:

@@ -1,4 +1,4 @@
-"""Small training steps on the CPU, beside JAX (jitted and scanned) and eager PyTorch.
+"""Small training steps on the CPU, beside JAX (jitted and scanned) and PyTorch (eager and compiled).
 
     python benchmarks/cpu.py [WORK...] [--all-settings] [--rounds N]
 
@@ -13,7 +13,9 @@ from itertools import product
 from typing import NamedTuple
 
 import jax_peers
+import numpy as np
 import push_snapshot
+import sac_peers
 import torch
 import torch_peers
 import workloads
@@ -24,6 +26,7 @@ import minitensor as mt
 from minitensor.backends.limits import available_cores
 
 CORES = available_cores()
+WARM_UP_SECONDS = 1.5  # for each contender. Ours are specialised in that time
 
 
 class Contest(NamedTuple):
@@ -35,7 +38,7 @@ class Contest(NamedTuple):
 
 
 def flops_of(net: mt.Sequential, batch: int) -> list[int]:
-    return [2 * batch * layer.weight.size for layer in net]
+    return [2 * batch * layer.weight.size for layer in net if isinstance(layer, mt.Linear)]
 
 
 def densities(net: mt.Sequential, x: mt.Tensor) -> str:
@@ -47,9 +50,13 @@ def ddpg(agent: mt.rl.DDPG, batches: list[mt.Tensor], note: str = "") -> Contest
     note += f"non-zero activations: actor {densities(agent.actor, batches[0])}, "
     note += f"critic {densities(agent.critic, mt.concat(batches[:2], axis=-1))}"
     return Contest(
-        lambda: workloads.ddpg_update(agent, batches),
+        lambda: workloads.agent_update(agent, batches),
         lambda options: jax_peers.ddpg_update(agent, batches, options),
-        {name: torch_peers.ddpg_update(agent, batches, fused=name == "fused") for name in ("plain", "fused")},
+        {
+            "plain": torch_peers.ddpg_update(agent, batches, fused=False),
+            "fused": torch_peers.ddpg_update(agent, batches),
+            "compiled": torch_peers.ddpg_update(agent, batches, compiled=True),
+        },
         4 * sum(actor) - actor[0] + 6 * sum(critic) - critic[0],
         note,
     )
@@ -63,6 +70,27 @@ def push() -> Contest:
 def fresh(size: int) -> Contest:
     agent = workloads.filled_agent(size, size)
     return ddpg(agent, workloads.ready_batches(agent))
+
+
+def sac() -> Contest:
+    agent, batches = sac_peers.agent_and_batches(256, 256)
+    actor, critic = (flops_of(net, 256) for net in (agent.actor, agent.critic.first))
+    return Contest(
+        lambda: workloads.agent_update(agent, batches),
+        lambda options: sac_peers.jax_update(agent, batches, options),
+        {name: sac_peers.torch_update(agent, batches, name == "compiled") for name in ("fused", "compiled")},
+        4 * sum(actor) - actor[0] + 2 * (6 * sum(critic) - critic[0]),
+    )
+
+
+def chain(side: int) -> Contest:
+    x, y = np.random.default_rng(0).normal(size=(2, side, side)).astype(np.float32)
+    return Contest(
+        lambda: workloads.chain_call(x, y),
+        lambda options: jax_peers.chain_call(x, y, options),
+        {name: torch_peers.chain_call(x, y, name == "compiled") for name in ("plain", "compiled")},
+        flops=0,
+    )
 
 
 def add3() -> Contest:
@@ -85,11 +113,14 @@ def action() -> Contest:
     )
 
 
-# name: (description, how to set it up, the ratios to reach against JAX and PyTorch)
+# name: (description, how to set it up)
 CONTESTS: dict[str, tuple[str, Callable[[], Contest]]] = {
     "push": ("DDPG update, 3×256, batch 256, from a FetchPush run", push),
     "fresh": ("the same with fresh weights", lambda: fresh(256)),
     "small": ("DDPG update, 3×64, batch 64", lambda: fresh(64)),
+    "sac": ("SAC update, 2×256 with ELU and LayerNorm, batch 256", sac),
+    "chain256": ("12 elementwise ops on 256×256", lambda: chain(256)),
+    "chain1024": ("the same on 1,024×1,024", lambda: chain(1024)),
     "add3": ("add3 step, 3×256, batch 1, SGD", add3),
     "action": ("one action, 3×256, called from Python", action),
 }
@@ -126,7 +157,7 @@ def main() -> None:
     contests = {name: CONTESTS[name][1]() for name in args.work or CONTESTS}
     results, peaks, notes = {}, [], []
     for name, contest in contests.items():
-        results[name] = race(contenders(contest), args.rounds)
+        results[name] = race(contenders(contest), args.rounds, warm_up=WARM_UP_SECONDS)
         peaks.append(peak_flops(CORES))
     peak = max(peaks)
     print(f"{machine('numba', 'jax', 'torch')}; {CORES} cores, peak {peak / 1e9:.0f} GFLOP/s\n")
@@ -140,7 +171,7 @@ def main() -> None:
         cells = [description, *(f"{time * 1e6:,.{time < 1e-4:d}f}" for time in best)]
         cells += [f"{peer / ours:.2f}" for peer in peers]
         cells += [f"{alone / times['minitensor', '', 1]:.2f}"]
-        cells += [f"{contest.flops / time / peak * 100:.0f}" for time in best]
+        cells += [f"{contest.flops / time / peak * 100:.0f}" if contest.flops else "" for time in best]
         print(f"| {' | '.join(cells)} |", flush=True)
         notes += [f"{name}: {contest.note}"] * bool(contest.note)
         notes += [f"{name}: {key} {time * 1e6:.1f} µs" for key, time in times.items()] * args.all_settings

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import Work
+from timing import Work, repeated
+from workloads import chain
 
 import minitensor as mt
 
@@ -108,3 +109,9 @@ def one_action(net: mt.Sequential, observation: np.ndarray, options: Options) ->
             np.asarray(policy(observation))
 
     return work
+
+
+def chain_call(x: np.ndarray, y: np.ndarray, options: Options) -> Work:
+    jitted = jax.jit(lambda x, y: chain(x, y, jnp), compiler_options=options)
+    arrays = jnp.array(x), jnp.array(y)
+    return repeated(lambda: jitted(*arrays).block_until_ready())

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 
-from minitensor.backends.cpu.vector import VECTOR_BYTES, lane_sum, multiply_add, splat
+from minitensor.backends.cpu.emitter import VECTOR_BYTES
+from minitensor.backends.cpu.vector import lane_sum, multiply_add, splat
 
 ROUNDS, CHAINS = 5_000_000, 6
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from timing import Work, repeated
 from torch_ddpg import TorchDDPG, same_network
-from workloads import ACTION, OBSERVATION, ONE_OBSERVATION, nature_cnn
+from workloads import ACTION, OBSERVATION, ONE_OBSERVATION, chain, nature_cnn
 
 import minitensor as mt
 
@@ -43,10 +43,18 @@ def add3_step(ours: mt.Sequential, device: str = "cpu", graph: bool = False, fus
 
 
 def ddpg_update(
-    agent: mt.rl.DDPG, batches: list[mt.Tensor], device: str = "cpu", graph: bool = False, fused: bool = True
+    agent: mt.rl.DDPG,
+    batches: list[mt.Tensor],
+    device: str = "cpu",
+    graph: bool = False,
+    fused: bool = True,
+    compiled: bool = False,
 ) -> Work:
     """A graph keeps the batch that it was captured with."""
     peer = TorchDDPG(agent, fused, device, capturable=graph)
+    if compiled:
+        for net in (peer.actor, peer.critic, peer.target_actor, peer.target_critic):
+            net.compile(dynamic=False)
     parts = [torch.from_numpy(part.numpy()).to(device) for part in batches]
     turns = itertools.cycle(list(zip(*parts, strict=True)))
 
@@ -75,6 +83,12 @@ def one_action(ours: mt.Sequential, device: str = "cpu", graph: bool = False) ->
         return net(torch.from_numpy(ONE_OBSERVATION)).tanh_().numpy()
 
     return torch.inference_mode()(repeated(act_on_cpu if device == "cpu" else act_on_gpu))
+
+
+def chain_call(x: np.ndarray, y: np.ndarray, compiled: bool) -> Work:
+    function = torch.compile(chain, dynamic=False) if compiled else chain
+    tensors = torch.from_numpy(x), torch.from_numpy(y)
+    return torch.inference_mode()(repeated(lambda: function(*tensors, torch)))
 
 
 def _adam_step(net: torch.nn.Module, loss: Callable[[], torch.Tensor], graph: bool) -> Work:

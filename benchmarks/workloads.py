@@ -25,16 +25,23 @@ class Box:
         self.low, self.high = -np.ones(width), np.ones(width)
 
 
-def filled_agent(hidden: int, batch: int, transitions: int = 10_000, **settings: Any) -> mt.rl.DDPG:
-    settings |= {"hidden": [hidden] * 3, "batch_size": batch, **STANDING_STILL}
-    agent = mt.rl.DDPG(Box(OBSERVATION), Box(ACTION), seed=0, **settings)
+def filled_agent(
+    hidden: int,
+    batch: int,
+    transitions: int = 10_000,
+    layers: int = 3,
+    kind: Any = mt.rl.DDPG,
+    **settings: Any,
+) -> Any:
+    settings |= {"hidden": [hidden] * layers, "batch_size": batch, **STANDING_STILL}
+    agent = kind(Box(OBSERVATION), Box(ACTION), seed=0, **settings)
     random = np.random.default_rng(0)
     for state, following in itertools.pairwise(random.normal(size=(transitions + 1, OBSERVATION))):
         agent.observe(state, random.uniform(-1, 1, ACTION), -float(state[0] > 0), following, False)
     return agent
 
 
-def ready_batches(agent: mt.rl.DDPG) -> list[mt.Tensor]:
+def ready_batches(agent: mt.rl.OffPolicyAgent) -> list[mt.Tensor]:
     """The FIELDS of an update, normalised, each (BATCHES, batch, width)."""
     agent.update()  # so that it knows the statistics of the inputs and the range of the rewards
     size = agent.settings.batch_size
@@ -45,7 +52,9 @@ def ready_batches(agent: mt.rl.DDPG) -> list[mt.Tensor]:
     return [part.copy().reshape(BATCHES, size, -1) for part in parts]
 
 
-def ddpg_update(agent: mt.rl.DDPG, batches: list[mt.Tensor], losses: mt.Tensor | None = None) -> Work:
+def agent_update(
+    agent: mt.rl.OffPolicyAgent, batches: list[mt.Tensor], losses: mt.Tensor | None = None
+) -> Work:
     """The agent's own update, without the sampling. It keeps its two latest losses in `losses`."""
     turn = mt.zeros((), "int64")
     losses = mt.zeros(2) if losses is None else losses
@@ -89,6 +98,19 @@ def one_action(net: mt.Sequential) -> Work:
     """From a NumPy observation to a NumPy action."""
     policy = mt.capture(net.predict)
     return repeated(lambda: policy(ONE_OBSERVATION).numpy())
+
+
+def chain(x: Any, y: Any, library: Any = mt) -> Any:
+    """Twelve elementwise ops, as in a user's own layer or loss. `library` may be torch or jax.numpy."""
+    z = library.tanh(1.5 * x + y)
+    return library.where(z > 0, z * x, 0.1 * library.exp(-abs(y))) - x * y
+
+
+def chain_call(x: np.ndarray, y: np.ndarray) -> Work:
+    """Each call takes two tensors, and gives a new one."""
+    captured = mt.capture(chain)
+    tensors = mt.Tensor(x), mt.Tensor(y)
+    return repeated(lambda: captured(*tensors))
 
 
 def nature_cnn(hidden: int, nn: Any = mt, **first_options: Any) -> Any:

@@ -85,7 +85,7 @@ batches = workloads.ready_batches(workloads.filled_agent(16, 8, transitions=50))
 agent = workloads.filled_agent(16, 8, transitions=1)
 agent.reward_range[0] = -1
 ours = mt.zeros(2)
-state, update = jax_peers.ddpg_state(agent), workloads.ddpg_update(agent, batches, ours)
+state, update = jax_peers.ddpg_state(agent), workloads.agent_update(agent, batches, ours)
 for turn in range(10):
     update(1)
     state, losses = jax_peers.ddpg_step(agent.settings, state, [part[turn].numpy() for part in batches])
