@@ -19,7 +19,7 @@ STEPS = 40  # in an episode
 LINK = 0.45  # each link's length. The image spans [−1, 1]
 TOP_SPEED = 0.25  # radians a step
 NEAR = 0.12  # the hand touches the ball within this distance
-NOISE = 12  # the most that the camera changes a pixel
+NOISE = 12  # the camera adds less than this to each pixel
 PIXEL_X, PIXEL_Y = np.meshgrid(np.linspace(-1, 1, SIDE), np.linspace(-1, 1, SIDE))
 
 

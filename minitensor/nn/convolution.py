@@ -37,7 +37,7 @@ class Conv2d(Layer):
 
     The arguments are PyTorch's. `padding` adds zeros, and may be "same" or "valid". The input may be uint8.
     It is multiplied by `input_scale`, such as 1 / 255, with no float copy of it. With `center_windows`, each
-    window's mean is subtracted from it, so an even area of any brightness gives only the bias.
+    window's mean is subtracted from it, so a uniform area of any brightness gives only the bias.
     """
 
     def __init__(
