@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from minitensor import flags, trees
 from minitensor.backends import conversion, dispatch, dtypes, passes, recording
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import FLOAT32, FLOAT64, DType
-from minitensor.backends.memory import RunCount, View
+from minitensor.backends.memory import RunCount, View, row_major_strides
 from minitensor.backends.ops import Op
 from minitensor.backends.program import Program
 from minitensor.capture_checks import StateCheck, Trace
@@ -21,6 +22,7 @@ from minitensor.parameter import Parameter
 from minitensor.tensor import ArrayArgument, Number, Tensor, as_tensor, wrap
 
 _WIDE = (dtypes.FLOAT64, dtypes.INT64, dtypes.INT32)  # what float32 cannot hold exactly
+_LEAST_RELOCATED_BYTES = 2**15  # a smaller tensor is quicker to copy
 
 
 def is_array(value: Any) -> bool:
@@ -159,10 +161,30 @@ class Replay:
         )
         self._writers = [backend.writer(slot) for slot in self.slots]
         self._cloners = {view: backend.cloner(view) for view in results}
+        self._choose_relocated(results)
         self._clone_result = self._cloners[self._result.view] if type(self._result) is Tensor else None
         self._count = RunCount()
         for buffer in recorded.assigned:
             buffer.replays = (*buffer.replays, self._count)
+
+    def _choose_relocated(self, results: list[View]) -> None:
+        """Large arguments are read where they lie, and large results are written where they will stay."""
+        uses = Counter(view.buffer for view in self.slots + results)
+
+        def can_relocate(view: View) -> bool:
+            buffer = view.buffer
+            is_whole = view.size == buffer.size and view.strides == row_major_strides(view.shape)
+            is_own = buffer.owner is not None and uses[buffer] == 1
+            is_large = buffer.nbytes >= _LEAST_RELOCATED_BYTES
+            return self.program.relocate is not None and is_whole and is_own and is_large
+
+        written = self.program.written
+        self._relocates_slot = [can_relocate(slot) and slot.buffer not in written for slot in self.slots]
+        returned = [node.view for node in trees.nodes(self._result) if isinstance(node, Tensor)]
+        self._relocated_results = [view for view in returned if can_relocate(view) and view.buffer in written]
+        self._new_results: dict[View, View] = {}  # of the present run
+        for view in self._relocated_results:
+            self._cloners[view] = functools.partial(self._new_results.pop, view)
 
     def is_aliased(self, inputs: list[Any]) -> bool:
         """Whether copying the inputs in and out would hide a write that eager code would see."""
@@ -176,14 +198,15 @@ class Replay:
         return any(buffer in self.program.touched or buffers.count(buffer) > 1 for buffer in changed)
 
     def run(self, inputs: list[Any], repeats: int) -> Any:
-        """Copy the inputs in, run the ops, and copy out the result and any input that they changed."""
-        backend = self.program.backend
+        """Pass the inputs in, run the ops, and copy out the result and any input that they changed."""
         for at, given in enumerate(inputs):
             if type(given) is View:
-                recording.check_usable(given, backend)
-                backend.copy(self.slots[at], given)
+                self._pass_tensor(at, given)
             else:
                 self._writers[at](given)
+        for view in self._relocated_results:
+            self._new_results[view] = View.new(self.program.backend, view.shape, view.dtype)
+            self._relocate(view, self._new_results[view])
         self.program.run(repeats)
         self._count.runs += 1
         if self.changed:
@@ -191,6 +214,21 @@ class Replay:
         if self._clone_result:
             return wrap(self._clone_result())
         return None if self._result is None else trees.map_leaves(self._fresh, self._result)
+
+    def _pass_tensor(self, at: int, given: View) -> None:
+        backend = self.program.backend
+        slot = self.slots[at]
+        recording.check_usable(given, backend)
+        if self._relocates_slot[at]:
+            if given.strides == slot.strides:
+                self._relocate(slot, given)
+                return
+            self._relocate(slot, slot)
+        backend.copy(slot, given)
+
+    def _relocate(self, view: View, place: View) -> None:
+        assert self.program.relocate
+        self.program.relocate(view.buffer, place)
 
     def _copy_back(self, inputs: list[Any]) -> None:
         backend = self.program.backend

@@ -1,4 +1,4 @@
-"""A finished recording: optimised ops over memory that never moves, ready to run."""
+"""A finished recording: optimised ops and their memory, ready to run."""
 
 from __future__ import annotations
 
@@ -15,7 +15,12 @@ from minitensor.backends.recording import HOST, Recording, call_with_array
 
 
 class Program:
-    """`run(repeats)` runs the ops. `touched` and `written` are the buffers that they use and change."""
+    """`run(repeats)` runs the ops. `touched` and `written` are the buffers that they use and change.
+
+    Some executables can `relocate` a buffer of the boundary to other memory, which saves a copy.
+    """
+
+    relocate: Callable[[Buffer, View], None] | None = None
 
     def __init__(self, recording: Recording, boundary: Iterable[View]) -> None:
         """`boundary` holds the intermediates that the host fills before a run or reads after it."""
@@ -38,6 +43,7 @@ class Program:
         self.written = {view.buffer for op in self.ops for view in op.outputs}
         if not any(op.kind == HOST for op in self.ops):
             self.run = self.backend.build(self.ops, kept)
+            self.relocate = getattr(self.run, "relocate", None)
             return
         self._stages: list[Callable[[], None]] = []
         for ops in stages:

@@ -239,6 +239,11 @@ def optimizer_step(ops: Sequence[Op]) -> Callable[[], None]:
     return lambda: without_warnings().run(run)
 
 
+def address_of(memory: Array) -> int:
+    """It is faster than `memory.ctypes.data`."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+
+
 class NumpyBackend(Backend):
     name = "numpy"
     is_host = True
@@ -247,8 +252,7 @@ class NumpyBackend(Backend):
         if nbytes < _SMALLEST_ALIGNED:
             return np.empty(nbytes, np.uint8)
         padded = np.empty(nbytes + _CACHE_LINE, np.uint8)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(padded.data))  # faster than `padded.ctypes.data`
-        start = -address % _CACHE_LINE
+        start = -address_of(padded) % _CACHE_LINE
         return padded[start : start + nbytes]
 
     def native_array(self, view: View) -> Array:

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minitensor.backends import dispatch, dtypes, ops, recording, selection
+from minitensor.backends.cpu.compiled_ops import Plan
 from minitensor.backends.memory import View
 from minitensor.backends.ops import Op
 from minitensor.backends.program import Program
@@ -100,7 +101,7 @@ def outcome(backend, replayed, kind, function, dtype, outputs, inputs, threads=N
         with recording.record(backend) as recorded:
             recording.emit(op)
         program = Program(recorded, [])
-        program.run.run_on(threads, 1) if threads else program.run(1)
+        program.run.compiled.run(Plan(threads), 1) if threads else program.run(1)
     else:
         recording.emit(op)
     return [backend.read(View(view.buffer, (view.buffer.size,), (1,))) for view in views.values()]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minitensor.backends.cpu import kernels, sharing
+from minitensor.backends.cpu.instruction_table import InstructionTable, Shifts
 from minitensor.backends.cpu.thread_pool import pool
 from minitensor.backends.ops import Op, index_error
 
@@ -25,11 +26,11 @@ class _Job:
     def __init__(self, placed: Sequence[sharing.Placed], threads: int) -> None:
         # The job holds raw addresses, so the objects that own the memory are kept as attributes.
         self._placed = placed
-        shares = sharing.share(placed, threads)
-        self._shares = [(kernels.instructions(share.ops), share.sync) for share in shares]
+        self._shares = sharing.share(placed, threads)
+        self.tables = [InstructionTable(share.ops) for share in self._shares]
         words = [threads, len(placed) + 1]
-        for instructions, sync in self._shares:
-            words += [instructions.ctypes.data, len(instructions), sync.ctypes.data]
+        for table, share in zip(self.tables, self._shares, strict=True):
+            words += [table.address, table.count, share.sync.ctypes.data]
         self._words = np.array(words, np.int64)
         self.address: int = self._words.ctypes.data
 
@@ -38,24 +39,31 @@ class CompiledOps:
     def __init__(self, ops: Sequence[Op]) -> None:
         self.ops = ops
         self.jobs: dict[Plan, _Job] = {}
-        self._instructions = kernels.instructions(ops)
+        self._table = InstructionTable(ops)
         self._replay = kernels.loop("replay")
-        self._address = self._instructions.ctypes.data
-        self._count = len(ops)
 
     def prepare(self, plan: Plan, placed: Sequence[sharing.Placed] = ()) -> None:
         """Build a plan's job. A plan of whole ops needs them `placed` on its threads."""
         if plan.threads > 1 and plan not in self.jobs:
             self.jobs[plan] = _Job(placed or sharing.by_rows(self.ops, plan.threads), plan.threads)
 
-    def run(self, plan: Plan, repeats: int) -> None:
-        self.prepare(plan)
-        failed = pool.run(plan.threads, self.jobs[plan].address, repeats) if plan.threads > 1 else None
+    def run(self, plan: Plan, repeats: int, shifts: Shifts | None = None) -> None:
+        failed = None
+        if plan.threads > 1:
+            self.prepare(plan)
+            job = self.jobs[plan]
+            if shifts:
+                for table in job.tables:
+                    table.shift(shifts)
+            failed = pool.run(plan.threads, job.address, repeats)
         if failed is None:  # one thread was asked for, or the pool is unavailable
-            self.run_alone(repeats)
+            self.run_alone(repeats, shifts)
         elif failed:
             raise index_error(*kernels.scratch.words[:2])
 
-    def run_alone(self, repeats: int) -> None:
-        if self._replay(self._address, self._count, repeats, kernels.scratch.address):
+    def run_alone(self, repeats: int, shifts: Shifts | None = None) -> None:
+        table = self._table
+        if shifts:
+            table.shift(shifts)
+        if self._replay(table.address, table.count, repeats, kernels.scratch.address):
             raise index_error(*kernels.scratch.words[:2])

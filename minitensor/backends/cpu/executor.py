@@ -15,8 +15,9 @@ from minitensor.backends.cpu.compiled_ops import CompiledOps, Plan
 from minitensor.backends.cpu.tuning import Tuner
 from minitensor.backends.fusion import fuse_elementwise
 from minitensor.backends.intermediates import assign_memory, without_shared_memory
-from minitensor.backends.memory import Buffer
+from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op
+from minitensor.backends.reference import address_of
 
 _WORK_PER_THREAD = 2**20  # the least that is worth a thread, in multiply-adds: about 20 µs
 _HOT_SECONDS = 0.4  # of running. Specialising takes about as long, so a short job never pays for it
@@ -59,12 +60,13 @@ class Executor:
         self._small_step_seconds = len(ops) * _SECONDS_PER_SMALL_OP
         self._seconds_until_hot = _HOT_SECONDS
         self._is_hot = False
+        self._shifts: dict[Buffer, int] = {}
         self._tuner = Tuner([Plan(1)])
         self._tuned_for: tuple[CompiledOps, int] | None = None
 
     def __call__(self, repeats: int) -> None:
         if repeats == self._useful_threads == 1:  # a small step is called too often to be worth timing
-            self.compiled.run_alone(1)
+            self.compiled.run_alone(1, self._shifts)
             self._note_running(self._small_step_seconds)
             return
         max_threads = self._max_threads()
@@ -78,11 +80,16 @@ class Executor:
             count = min(repeats, self._tuner.repeats_at_once())
             compiled.prepare(plan)  # before the clock starts
             began = time.perf_counter()
-            compiled.run(plan, count)
+            compiled.run(plan, count, self._shifts)
             seconds = time.perf_counter() - began
             self._tuner.record(count, seconds)
             self._note_running(seconds)
             repeats -= count
+
+    def relocate(self, buffer: Buffer, place: View) -> None:
+        """From now on, use the memory from `place` on for one of the `results`. The caller keeps it alive."""
+        start = address_of(place.buffer.memory) + place.offset * place.dtype.itemsize
+        self._shifts[buffer] = start - address_of(buffer.memory)
 
     def _max_threads(self) -> int:
         return min(self._useful_threads, self._thread_limit())

@@ -55,16 +55,22 @@ def _times_two_to(x: Lanes, n: Lanes) -> Lanes:
 
 
 @formula
+def _exp_near_zero(r: Lanes, zeros: Lanes) -> Lanes:
+    series = zeros + _EXP_SERIES[0]
+    for term in range(1, len(_EXP_SERIES)):
+        series = multiply_add(series, r, _EXP_SERIES[term])
+    return series
+
+
+@formula
 def _exp(x: Lanes, zeros: Lanes) -> Lanes:
     """2ⁿ eʳ, where |r| ≤ ln(2) / 2 and a Taylor series gives eʳ."""
-    # Outside these bounds, the result is 0 or infinite.
-    bounded = minimum(maximum(select(x != x, zeros, x), zeros - 105), zeros + 89)
+    # Outside these bounds, the result is 0 or infinite. A NaN fails both comparisons, and passes through r.
+    bounded = select(x > 89, zeros + 89, x)
+    bounded = select(bounded < -105, zeros - 105, bounded)
     n = _rounded(bounded * (1 / math.log(2)))
-    r = bounded - n * _LN2_HIGH - n * _LN2_LOW
-    series = zeros + 1
-    for term in range(7, 0, -1):
-        series = multiply_add(series, r * (1 / term), 1)
-    return select(x != x, x, _times_two_to(series, n))
+    r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, bounded))
+    return _times_two_to(_exp_near_zero(r, zeros), select(x != x, zeros, n))
 
 
 @formula
@@ -73,10 +79,7 @@ def _sigmoid(x: Lanes, zeros: Lanes) -> Lanes:
     bounded = select(x > 87, zeros + 87, select(x < -89, zeros - 89, x))  # 2¹²⁸ is infinite, which gives 0
     n = _rounded(bounded * (-1 / math.log(2)))
     r = multiply_add(n, -_LN2_LOW, n * -_LN2_HIGH - bounded)
-    series = zeros + _EXP_SERIES[0]
-    for term in range(1, len(_EXP_SERIES)):
-        series = multiply_add(series, r, _EXP_SERIES[term])
-    return 1 / multiply_add(series, power_of_two(select(x != x, zeros, n)), 1)
+    return 1 / multiply_add(_exp_near_zero(r, zeros), power_of_two(select(x != x, zeros, n)), 1)
 
 
 @formula

@@ -26,7 +26,7 @@ def force(monkeypatch, threads, place=sharing.by_rows):
         plan = Plan(threads)
         if threads > 1 and plan not in self.compiled.jobs:
             self.compiled.prepare(plan, place(self.compiled.ops, threads))
-        self.compiled.run(plan, count)
+        self.compiled.run(plan, count, self._shifts)
 
     monkeypatch.setattr(executor.Executor, "__call__", run)
 
