@@ -74,7 +74,12 @@ class BoxActions:
         array = np.asarray(action, np.float64)
         if array.shape != self.shape or not np.isfinite(array).all():
             raise ValueError(f"an action must be finite and of shape {self.shape}, got {action!r}")
-        return np.ravel((array - self._centre) * self._inverse_reach)
+        return self.encode_rows(array, 1)[0]
+
+    def encode_rows(self, actions: Any, count: int) -> Array:
+        """(count, *shape) to (count, width)"""
+        rows: Array = (np.reshape(actions, (count, *self.shape)) - self._centre) * self._inverse_reach
+        return rows.reshape(count, self.width)
 
     def best(self, output: Tensor) -> Tensor:
         return output
@@ -130,6 +135,13 @@ class ChoiceActions:
             if ((indices >= 0) & (indices < self.counts) & (indices == np.rint(indices))).all():
                 return indices
         raise ValueError(f"the space has {self.summary()}, of shape {self.shape}; got {action!r}")
+
+    def encode_rows(self, actions: Any, count: int) -> Array:
+        """(count, *shape) to (count, width)"""
+        rows: Array = np.reshape(actions, (count, self.width)) - self.starts
+        if not ((rows >= 0) & (rows < self.counts)).all():
+            raise ValueError(f"the space has {self.summary()}, and some actions lie outside it")
+        return rows
 
     def scores(self, output: Tensor) -> Tensor:
         """(batch, outputs) as (batch, width, most)"""

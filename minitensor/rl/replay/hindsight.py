@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from minitensor import state
-from minitensor.checks import real_number, unknown
+from minitensor.checks import real_number, unknown, whole_number
 from minitensor.envs.tripwire import GoalFunction
 from minitensor.functions import where
 from minitensor.random import rand
@@ -19,6 +19,8 @@ from minitensor.spaces.schema import Steps
 from minitensor.tensor import Tensor
 
 STRATEGIES = ("future", "final", "episode")
+MOST_REDRAWS = 100
+_LEAST_MOVE = 0.05  # of the achieved goal, as a share of its distance from the desired goal
 
 
 class HindsightReplay(Replay):
@@ -27,6 +29,9 @@ class HindsightReplay(Replay):
     That goal is the one achieved after the same or a later step ("future"), after the last step
     ("final"), or after any step ("episode"). An episode ends with a step that is terminated or truncated;
     one still running can be sampled, as far as it has come. `options` are `Replay`'s.
+
+    A transition teaches little if the achieved goal stays still from there on, as when a robot never touches
+    its object. Such a one is drawn again, up to `redraws` times.
     """
 
     relabels = True
@@ -41,12 +46,16 @@ class HindsightReplay(Replay):
         *,
         strategy: str = "future",
         fraction: float = 0.8,
+        redraws: int = 0,
         **options: Any,
     ) -> None:
         if strategy not in STRATEGIES:
             raise unknown("strategy", strategy, STRATEGIES)
         self._strategy = strategy
         self._fraction = real_number("fraction", fraction, "[0, 1]")
+        self._redraws = whole_number("redraws", redraws, least=0)
+        if self._redraws > MOST_REDRAWS:
+            raise ValueError(f"her_redraws can be at most {MOST_REDRAWS}, got {redraws}")
         self._goal_functions = (compute_reward, compute_terminated)
         super().__init__(observation_space, action_space, **options)
         if not self.schema.observations.goal_width:
@@ -62,6 +71,26 @@ class HindsightReplay(Replay):
     def _note(self, steps: Steps) -> None:
         slots = np.arange(self.added, self.added + len(steps)) % self.capacity
         self.labeller.note(slots, steps.numpy())
+
+    def _draw_slots(self, count: int) -> tuple[Tensor, Tensor]:
+        slots, weights = super()._draw_slots(count)
+        for _ in range(self._redraws):
+            is_kept = self._goal_moves_after(slots)
+            other_slots, other_weights = super()._draw_slots(count)
+            slots = where(is_kept, slots, other_slots)
+            weights = where(is_kept, weights, other_weights)
+        return slots, weights
+
+    def _goal_moves_after(self, slots: Tensor) -> Tensor:
+        """Whether the episode ends with the achieved goal somewhere else than before each step."""
+        layout = self.schema.observations
+        achieved = self._steps["observation"][:, layout.achieved][slots]
+        desired = self._steps["observation"][:, layout.desired][slots]
+        final = self._steps["next_observation"][:, layout.achieved][self._episodes.draw("final", slots)]
+        move = ((final - achieved) ** 2).sum(axis=1)
+        distance = ((desired - achieved) ** 2).sum(axis=1)
+        moves: Tensor = move > _LEAST_MOVE**2 * distance
+        return moves
 
     def _relabel(self, chains: Steps, slots: Tensor) -> Tensor:
         """Every step of a chain gets the same goal. Returns the slots of those that got one, and else −1."""

@@ -14,6 +14,7 @@ from minitensor.backends.limits import available_memory
 from minitensor.capture import Captured
 from minitensor.checks import real_number, whole_number
 from minitensor.envs.steps import StepWriter
+from minitensor.envs.symmetries import Symmetry
 from minitensor.functions import empty, maximum, ones, zeros
 from minitensor.random import drawing_from, new_stream, randint
 from minitensor.rl.replay.budget import FrameBudget
@@ -22,6 +23,7 @@ from minitensor.rl.replay.frames import FrameStore
 from minitensor.rl.replay.priorities import Priorities
 from minitensor.rl.replay.sample import Sample
 from minitensor.rl.replay.sum_tree import SumTree
+from minitensor.rl.replay.symmetries import check_symmetries, mirror
 from minitensor.spaces.actions import actions_of
 from minitensor.spaces.observations import Observations
 from minitensor.spaces.schema import Schema, Steps, concatenate
@@ -39,7 +41,8 @@ class Replay:
     A sample spans `n_step` steps, or as many as its episode has left. If `prioritized`, a transition is
     drawn in proportion to its last error to the power `priority_alpha`, and its weight undoes the share
     `priority_beta` of that bias. `envs` is for `train`, whose copies of an environment take turns.
-    `extras` and `info_keys` are those of an agent that has any.
+    `extras` and `info_keys` are those of an agent that has any. Each of the `symmetries` mirrors a random
+    half of every sample.
 
     `images` is the setting that says which arrays are images. If they are bytes, each frame is kept once,
     compressed without loss, in the host's memory.
@@ -62,6 +65,7 @@ class Replay:
         extras: Mapping[str, int] | None = None,
         info_keys: Sequence[str] = (),
         images: str = "auto",
+        symmetries: Sequence[Symmetry] = (),
     ) -> None:
         self.capacity = whole_number("capacity", capacity)
         self.n_step = whole_number("n_step", n_step)
@@ -71,6 +75,7 @@ class Replay:
         self._envs = whole_number("envs", envs)
         observations = Observations.of(observation_space, images)
         self.schema = Schema(observations, actions_of(action_space), extras, info_keys, self.relabels)
+        self._symmetries = symmetries
         self._follows_episodes = self.relabels or n_step > 1
         self._make_storage()
         self._episodes = EpisodeIndex(self.capacity, self._envs) if self._follows_episodes else None
@@ -85,6 +90,7 @@ class Replay:
 
     def _make_storage(self) -> None:
         """All that depends on the schema. Frames have their own store, which grows as they come."""
+        check_symmetries(self._symmetries, self.schema)
         self.writer = StepWriter(self.schema)
         self._widths = {dtype: width for dtype, width in self.schema.widths.items() if dtype != PIXEL_TABLE}
         self.frames = None
@@ -216,6 +222,8 @@ class Replay:
             chains = Steps(self.schema, tables)
             if relabelled is not None:
                 self._label(chains, relabelled)
+            if self._symmetries:
+                mirror(chains, self._symmetries)
             sample = Sample(chains, exists, slots[0], weights, gamma)
             if self.frames:
                 sample.steps.tables[PIXEL_TABLE] = self._read_frames(self.frames, slots, sample.spans())
@@ -243,12 +251,7 @@ class Replay:
 
     def _draw(self, count: int) -> tuple[dict[str, Tensor], Tensor, Tensor, Tensor, Tensor | None]:
         """The recorded part of sampling."""
-        if self._priorities:
-            slots, weights = self._priorities.draw(count)
-        else:
-            oldest = maximum(self._written_tensor - self.capacity, 0)
-            slots = randint(oldest, self._written_tensor, count) % self.capacity
-            weights = ones(count)
+        slots, weights = self._draw_slots(count)
         if self._episodes and self.n_step > 1:
             chain_slots, exists = self._episodes.following(slots, self.n_step)
         else:
@@ -256,6 +259,13 @@ class Replay:
             exists = ones((1, count), "bool")
         chains = self._steps.select(chain_slots)  # (n_step, count)
         return chains.tables, exists, chain_slots, weights, self._relabel(chains, chain_slots)
+
+    def _draw_slots(self, count: int) -> tuple[Tensor, Tensor]:
+        """Slots, and the weights of their losses."""
+        if self._priorities:
+            return self._priorities.draw(count)
+        oldest = maximum(self._written_tensor - self.capacity, 0)
+        return randint(oldest, self._written_tensor, count) % self.capacity, ones(count)
 
     def _relabel(self, chains: Steps, slots: Tensor) -> Tensor | None:
         """A subclass gives steps new goals, in the recording, and returns what `_label` needs."""

@@ -21,6 +21,8 @@ class ReplaySettings(Settings):
     priority_beta: float = setting(0.5, "share of that bias which the losses' weights undo", "[0, 1]")
     her: str = setting("future", "where relabelled goals come from, if there are goals", (*STRATEGIES, "off"))
     her_fraction: float = setting(0.8, "share of each batch that is relabelled", "[0, 1]")
+    her_redraws: int = setting(0, "times to draw again a step after which the achieved goal stays still", 0)
+    symmetries: bool = setting(False, "mirror sampled steps by any symmetries that the environment declares")
 
 
 def make_replay(
@@ -40,6 +42,5 @@ def make_replay(
             "the environment has goals but no compute_reward(achieved_goal, desired_goal, info), which "
             "hindsight needs: add that method, or set her=off"
         )
-    return HindsightReplay(
-        *spaces, reward, terminated, strategy=settings.her, fraction=settings.her_fraction, **options
-    )
+    options |= {"strategy": settings.her, "fraction": settings.her_fraction, "redraws": settings.her_redraws}
+    return HindsightReplay(*spaces, reward, terminated, **options)
