@@ -20,13 +20,13 @@ import torch
 import torch_peers
 import workloads
 from peak import peak_flops
-from timing import Work, machine, race
+from timing import Work, machine, race, warmed_up
 
 import minitensor as mt
 from minitensor.backends.limits import available_cores
 
 CORES = available_cores()
-WARM_UP_SECONDS = 1.5  # for each contender. Ours are specialised in that time
+WARM_UP_SECONDS = 10  # in which a Program is specialised. The peers compile at their first call
 
 
 class Contest(NamedTuple):
@@ -140,9 +140,9 @@ def contenders(contest: Contest) -> dict[tuple[str, str, int], Work]:
     entries = {("JAX", name, CORES): contest.jax(options) for name, options in jax_peers.SETTINGS.items()}
     for threads, (name, work) in product({1, CORES}, contest.torch.items()):
         entries["PyTorch", name, threads] = on_threads(threads, work)
-    return entries | {
-        ("minitensor", "", threads): on_threads(threads, contest.ours()) for threads in {1, CORES}
-    }
+    for threads in {1, CORES}:
+        entries["minitensor", "", threads] = warmed_up(on_threads(threads, contest.ours()), WARM_UP_SECONDS)
+    return entries
 
 
 def main() -> None:
@@ -157,7 +157,7 @@ def main() -> None:
     contests = {name: CONTESTS[name][1]() for name in args.work or CONTESTS}
     results, peaks, notes = {}, [], []
     for name, contest in contests.items():
-        results[name] = race(contenders(contest), args.rounds, warm_up=WARM_UP_SECONDS)
+        results[name] = race(contenders(contest), args.rounds)
         peaks.append(peak_flops(CORES))
     peak = max(peaks)
     print(f"{machine('numba', 'jax', 'torch')}; {CORES} cores, peak {peak / 1e9:.0f} GFLOP/s\n")

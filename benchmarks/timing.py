@@ -31,22 +31,26 @@ def _seconds(work: Work, count: int, pause: float = 0) -> float:
     return (time.perf_counter() - began) / (done if isinstance(done, int) else count)
 
 
+def warmed_up(work: Work, seconds: float) -> Work:
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        work(10)
+    return work
+
+
 def race(
     contenders: Mapping[Name, Work],
     rounds: int = 15,
     seconds_a_turn: float = 0.2,
     pause: float = 0.05,
-    warm_up: float = 0,
 ) -> dict[Name, float]:
-    """Median seconds for one job. The first calls, and `warm_up` seconds more, are not counted."""
+    """Median seconds for one job. The first calls are not counted."""
     counts = {}
     for name, work in contenders.items():
         work(3)
         counts[name] = 3
         for _ in range(3):
             counts[name] = max(round(seconds_a_turn / _seconds(work, counts[name])), 1)
-        for _ in range(round(warm_up / seconds_a_turn)):
-            work(counts[name])
     turns = [
         {name: _seconds(work, counts[name], pause) for name, work in contenders.items()}
         for _ in range(rounds)

@@ -11,9 +11,13 @@ from minitensor import state
 from minitensor.envs.evaluation import evaluate
 from minitensor.envs.outcome import Tally
 from minitensor.processes.ranks import share_of
+from minitensor.processes.workers import CAN_FORK
 from minitensor.rl.assembly import Assembly
 from minitensor.rl.runners.runner import Runner
 from minitensor.runs.metrics import ACTIVITIES, Metrics
+
+_SECONDS_BEFORE_ADVICE = 5.0
+_SLOW_SIMULATION = 0.7  # of a run's time
 
 
 def passes(every: int, before: int, now: int) -> bool:
@@ -41,6 +45,22 @@ def heading(assembly: Assembly, folder: Path | None) -> str:
     if plan.reason:
         text += f"\n{plan.algo} was chosen for {plan.reason}; --algo names another"
     return text
+
+
+def speed_advice(runner: Runner, row: Metrics) -> str:
+    """The setting that would put idle cores to work, if one copy of a slow simulator takes most of the time."""
+    seconds = row["seconds"] or 0
+    simulating = row["simulation_seconds"] or 0
+    if seconds < _SECONDS_BEFORE_ADVICE or simulating < _SLOW_SIMULATION * seconds:
+        return ""
+    cores = runner.layout.cores
+    has_one_copy = runner.settings.envs == 1 and runner.layout.workers is None and not runner.workers
+    if cores == 1 or not (has_one_copy and runner.factory.can_copy and CAN_FORK):
+        return ""
+    return (
+        f"{simulating / seconds:.0%} of the time goes to the simulator, on one of {cores} cores. "
+        f"In a new run, the setting envs={cores} would step a copy on each"
+    )
 
 
 class Reporter:

@@ -74,7 +74,7 @@ class BoxActions:
         array = np.asarray(action, np.float64)
         if array.shape != self.shape or not np.isfinite(array).all():
             raise ValueError(f"an action must be finite and of shape {self.shape}, got {action!r}")
-        return self.encode_rows(array, 1)[0]
+        return self.encode_rows(array, 1).ravel()
 
     def encode_rows(self, actions: Any, count: int) -> Array:
         """(count, *shape) to (count, width)"""

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box
 
 import minitensor as mt
 from minitensor import rl
+from minitensor.rl import reporting
 from tests.runs import BRIEF, timeless
 from tests.toy_envs import Point, Target
 
@@ -317,3 +318,14 @@ def test_a_queue_run_keeps_its_replay_buffer():
 def test_a_runner_that_does_not_suit_is_refused(env, algo, runner, message):
     with pytest.raises(ValueError, match=message):
         rl.Trainer(env, algo, runner=runner, workers=1)
+
+
+@pytest.mark.parametrize(("settings", "times"), [({}, 1), ({"envs": 2}, 0), ({"workers": 0}, 0)])
+def test_a_slow_simulator_beside_idle_cores_gets_advice_once(monkeypatch, capsys, settings, times):
+    monkeypatch.setattr(reporting, "_SECONDS_BEFORE_ADVICE", 0)
+    monkeypatch.setattr(reporting, "_SLOW_SIMULATION", 0)
+    options = {"steps": 30, "log_every": 10, "eval_episodes": 0, "progress": True, **settings}
+    with rl.Trainer("Pendulum-v1", "sac", **options) as trainer:
+        trainer._runner.layout = trainer._runner.layout._replace(cores=4)
+        trainer.run_until()
+    assert capsys.readouterr().out.count("the setting envs=4 would step a copy on each") == times

@@ -20,7 +20,9 @@ from minitensor.backends.ops import Op
 from minitensor.backends.reference import address_of
 
 _WORK_PER_THREAD = 2**20  # the least that is worth a thread, in multiply-adds: about 20 µs
-_HOT_SECONDS = 0.4  # of running. Specialising takes about as long, so a short job never pays for it
+# Specialising takes about 3 ms an op, and saves a fifth or so. It waits until that would have paid for itself.
+_HOT_SECONDS_PER_OP = 0.015
+_SECONDS_BETWEEN_TRIES = 0.04  # while the background thread is busy
 _SECONDS_PER_SMALL_OP = 2e-7  # an estimate, for a step that is too short to time
 _MAX_SCHEDULED_OPS = 1000  # scheduling takes quadratic time
 _MIN_SCHEDULED_SPEEDUP = 1.25  # below it, a thread is too often idle for the plan to be worth timing
@@ -58,7 +60,7 @@ class Executor:
         self._thread_limit = thread_limit
         self._useful_threads = max(sharing.shareable_work(ops) // _WORK_PER_THREAD, 1)
         self._small_step_seconds = len(ops) * _SECONDS_PER_SMALL_OP
-        self._seconds_until_hot = _HOT_SECONDS
+        self._seconds_until_hot = len(ops) * _HOT_SECONDS_PER_OP
         self._is_hot = False
         self._shifts: dict[Buffer, int] = {}
         self._tuner = Tuner([Plan(1)])
@@ -97,7 +99,7 @@ class Executor:
     def _note_running(self, seconds: float) -> None:
         self._seconds_until_hot -= seconds
         if self._seconds_until_hot < 0 and not self._is_hot:
-            self._seconds_until_hot = _HOT_SECONDS / 10  # then it tries again, if the thread is busy now
+            self._seconds_until_hot = _SECONDS_BETWEEN_TRIES
             background.try_to_start(self.specialize)
 
     def specialize(self) -> None:

@@ -164,7 +164,7 @@ def test_an_agent_learns_the_same_whenever_the_switch_comes(monkeypatch, kind):
         return agent.state_dict()
 
     expected = trained()
-    monkeypatch.setattr(executor, "_HOT_SECONDS", 0)
+    monkeypatch.setattr(executor, "_HOT_SECONDS_PER_OP", 0)
     monkeypatch.setattr(executor.background, "try_to_start", lambda job: job())
     np.testing.assert_equal(trained(), expected)
 
@@ -190,7 +190,7 @@ def test_both_sides_of_a_fork_during_specialising_can_specialise():
     code = """
 import os, time, minitensor as mt
 from minitensor.backends.cpu import executor
-executor._HOT_SECONDS = 0
+executor._HOT_SECONDS_PER_OP = 0
 def runner(size):
     step = mt.capture(lambda x: mt.tanh(x) + mt.exp(x))
     step(mt.zeros(size))
