@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,36 +26,45 @@ _X = 0
 _Y = 1
 
 
-def symmetries_of(env: Any) -> Sequence[Symmetry]:
-    """Those that it declares in its attribute `symmetries`, or those of a stock Fetch task."""
-    declared: Sequence[Symmetry] | None = make.method(env, "symmetries")
-    if declared is not None:
-        return declared
-    task = env.unwrapped
-    is_stock = type(task).__module__.startswith("gymnasium_robotics.envs.fetch.")
-    if not (is_stock and task.has_object and env.spec) or env.spec.additional_wrappers:
-        return ()
-    # The mirrors stand where the gripper starts. In Slide, the goals lie to one side along x.
-    axes = [_Y] if np.any(task.target_offset) else [_X, _Y]
-    return [functools.partial(_mirror_fetch, axis, task.initial_gripper_xpos[axis]) for axis in axes]
-
-
-def _mirror_fetch(axis: int, plane: float, observation: dict[str, Array], action: Array) -> tuple[Any, Any]:
-    """Reflect in the upright plane that crosses `axis` at `plane`.
+class FetchMirror(NamedTuple):
+    """Reflects a Fetch task in the upright plane that crosses `axis` at `plane`.
 
     The arm itself is not symmetric, but the agent sees and moves only the gripper.
     """
-    state = observation["observation"]
-    positions = [state[:, start : start + 3] for start in _POSITIONS]
-    for position in (*positions, observation["achieved_goal"], observation["desired_goal"]):
-        position[:, axis] = 2 * plane - position[:, axis]
-    for start in _VECTORS:
-        state[:, start + axis] *= -1
-    for start in _ROTATIONS:  # a mirror reverses the turns about the two axes that lie in it
-        for other_axis in {0, 1, 2} - {axis}:
-            state[:, start + other_axis] *= -1
-    if axis == _Y:
-        for start in _FINGERS:
-            state[:, [start, start + 1]] = state[:, [start + 1, start]]
-    action[:, axis] *= -1
-    return observation, action
+
+    axis: int
+    plane: float
+
+    def __call__(self, observation: dict[str, Array], action: Array) -> tuple[Any, Any]:
+        axis = self.axis
+        state = observation["observation"]
+        positions = [state[:, start : start + 3] for start in _POSITIONS]
+        for position in (*positions, observation["achieved_goal"], observation["desired_goal"]):
+            position[:, axis] = 2 * self.plane - position[:, axis]
+        for start in _VECTORS:
+            state[:, start + axis] *= -1
+        for start in _ROTATIONS:  # a mirror reverses the turns about the two axes that lie in it
+            for other_axis in {0, 1, 2} - {axis}:
+                state[:, start + other_axis] *= -1
+        if axis == _Y:
+            for start in _FINGERS:
+                state[:, [start, start + 1]] = state[:, [start + 1, start]]
+        action[:, axis] *= -1
+        return observation, action
+
+
+def fetch_mirrors(env: make.AnyEnv) -> list[FetchMirror]:
+    """Those of a stock Fetch task with an object. Any other environment has none."""
+    task: Any = env.unwrapped
+    is_stock = type(task).__module__.startswith("gymnasium_robotics.envs.fetch.")
+    if not (is_stock and task.has_object and env.spec) or env.spec.additional_wrappers:
+        return []
+    # The mirrors stand where the gripper starts. In Slide, the goals lie to one side along x.
+    axes = [_Y] if np.any(task.target_offset) else [_X, _Y]
+    return [FetchMirror(axis, float(task.initial_gripper_xpos[axis])) for axis in axes]
+
+
+def symmetries_of(env: make.AnyEnv) -> Sequence[Symmetry]:
+    """Those in its attribute `symmetries`, if it has one."""
+    declared: Sequence[Symmetry] | None = make.method(env, "symmetries")
+    return fetch_mirrors(env) if declared is None else declared

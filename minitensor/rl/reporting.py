@@ -48,7 +48,7 @@ def heading(assembly: Assembly, folder: Path | None) -> str:
 
 
 def speed_advice(runner: Runner, row: Metrics) -> str:
-    """The setting that would put idle cores to work, if one copy of a slow simulator takes most of the time."""
+    """The setting that would put idle cores to work, if one copy of the simulator takes most of the time."""
     seconds = row["seconds"] or 0
     simulating = row["simulation_seconds"] or 0
     if seconds < _SECONDS_BEFORE_ADVICE or simulating < _SLOW_SIMULATION * seconds:

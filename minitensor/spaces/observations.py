@@ -191,6 +191,10 @@ class Observations:
         return vector
 
     @property
+    def has_real_goals(self) -> bool:
+        return all(np.dtype(leaf.dtype).kind == "f" for leaf in self._goal_leaves)
+
+    @property
     def rounds_goals(self) -> bool:
         """Whether the goals have more digits than float32 keeps."""
         return any(

@@ -20,7 +20,7 @@ from minitensor.backends.ops import Op
 from minitensor.backends.reference import address_of
 
 _WORK_PER_THREAD = 2**20  # the least that is worth a thread, in multiply-adds: about 20 µs
-# Specialising takes about 3 ms an op, and saves a fifth or so. It waits until that would have paid for itself.
+# Specialising takes about 3 ms an op, and saves a fifth or so. It waits until it would have paid for itself.
 _HOT_SECONDS_PER_OP = 0.015
 _SECONDS_BETWEEN_TRIES = 0.04  # while the background thread is busy
 _SECONDS_PER_SMALL_OP = 2e-7  # an estimate, for a step that is too short to time

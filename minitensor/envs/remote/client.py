@@ -13,6 +13,7 @@ from minitensor.envs.episodes import Transition
 from minitensor.envs.remote.connection import Connection
 from minitensor.envs.remote.endpoint import Endpoint
 from minitensor.envs.remote.wire import GOAL_FUNCTIONS, space_described
+from minitensor.envs.symmetries import FetchMirror
 
 
 class _GoalFunction:
@@ -60,6 +61,8 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         for name in GOAL_FUNCTIONS:
             if name in served["goal_functions"]:
                 setattr(self, name, _GoalFunction(self.connection, name))
+        mirrors = served.get("fetch_mirrors", ())
+        self.symmetries = [FetchMirror(int(axis), float(plane)) for axis, plane in mirrors]
 
         render_fps = self.connection.hello["render"] or None
         render_modes = ["rgb_array"] if render_fps else []

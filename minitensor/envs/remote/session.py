@@ -17,6 +17,7 @@ from minitensor.envs.global_random import PrivateGenerators, usage_of
 from minitensor.envs.goal_functions import goal_function
 from minitensor.envs.remote import wire
 from minitensor.envs.remote.channel import Channel
+from minitensor.envs.symmetries import fetch_mirrors
 from minitensor.envs.tripwire import reads_arguments
 from minitensor.processes.plain_data import kept
 
@@ -33,12 +34,15 @@ def description(env: make.Env) -> dict[str, Any]:
     compute_terminated = goal_function(env, "compute_terminated")
     if compute_terminated and reads_arguments(compute_terminated):  # a constant is not worth a round trip
         goal_functions.append("compute_terminated")
-    return {
+    described: dict[str, Any] = {
         "id": make.id_of(env),
         "spaces": [wire.described(space) for space in make.spaces(env)],
         "time_limit": make.time_limit(env),
         "goal_functions": goal_functions,
     }
+    if mirrors := fetch_mirrors(env):
+        described["fetch_mirrors"] = [list(mirror) for mirror in mirrors]
+    return described
 
 
 def _render_fps(env: make.Env, arguments: Mapping[str, Any]) -> Any:

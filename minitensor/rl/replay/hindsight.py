@@ -32,6 +32,9 @@ class HindsightReplay(Replay):
 
     A transition teaches little if the achieved goal stays still from there on, as when a robot never touches
     its object. Such a one is drawn again, up to `redraws` times.
+
+    With `noise`, a new goal is moved by up to that share of the difference between two desired goals. So near
+    misses are seen too, and only along the directions in which real goals vary.
     """
 
     relabels = True
@@ -47,12 +50,14 @@ class HindsightReplay(Replay):
         strategy: str = "future",
         fraction: float = 0.8,
         redraws: int = 0,
+        noise: float = 0.0,
         **options: Any,
     ) -> None:
         if strategy not in STRATEGIES:
             raise unknown("strategy", strategy, STRATEGIES)
         self._strategy = strategy
         self._fraction = real_number("fraction", fraction, "[0, 1]")
+        self._noise = real_number("noise", noise, "[0, 1]")
         self._redraws = whole_number("redraws", redraws, least=0)
         if self._redraws > MOST_REDRAWS:
             raise ValueError(f"her_redraws can be at most {MOST_REDRAWS}, got {redraws}")
@@ -63,6 +68,8 @@ class HindsightReplay(Replay):
                 "hindsight needs a Dict observation space with 'desired_goal' and 'achieved_goal', got "
                 f"{observation_space}. Use Replay for an environment without goals"
             )
+        if self._noise and not self.schema.observations.has_real_goals:
+            raise ValueError("her_noise needs goals that are real numbers, and these are whole numbers")
 
     def _make_storage(self) -> None:
         super()._make_storage()
@@ -98,8 +105,11 @@ class HindsightReplay(Replay):
         goal_slots = self._episodes.draw(self._strategy, slots[0])
         is_relabelled = rand(len(goal_slots)) < self._fraction
 
+        offsets = self._goal_offsets(len(goal_slots)) if self._noise else None
+
         def replace(desired: Tensor, achieved: Tensor) -> None:
-            desired[...] = where(is_relabelled[:, None], achieved[goal_slots], desired)
+            goals = achieved[goal_slots] if offsets is None else achieved[goal_slots] + offsets
+            desired[...] = where(is_relabelled[:, None], goals, desired)
 
         reached = self._steps["next_observation"][:, layout.achieved]
         replace(chains["observation"][..., layout.desired], reached)
@@ -107,6 +117,13 @@ class HindsightReplay(Replay):
         if "exact_goals" in self.schema.fields:
             replace(goals_after(chains).desired, goals_after(self._steps).achieved)
         return where(is_relabelled, slots, -1)
+
+    def _goal_offsets(self, count: int) -> Tensor:
+        """(count, goal_width)"""
+        desired = self._steps["observation"][:, self.schema.observations.desired]
+        differences = desired[self._uniform_slots(count)] - desired[self._uniform_slots(count)]
+        offsets: Tensor = self._noise * rand(count, 1) * differences
+        return offsets
 
     def _label(self, chains: Steps, relabelled: Tensor) -> None:
         """The environment's functions are Python, so they run here, once for all the steps."""

@@ -264,8 +264,11 @@ class Replay:
         """Slots, and the weights of their losses."""
         if self._priorities:
             return self._priorities.draw(count)
+        return self._uniform_slots(count), ones(count)
+
+    def _uniform_slots(self, count: int) -> Tensor:
         oldest = maximum(self._written_tensor - self.capacity, 0)
-        return randint(oldest, self._written_tensor, count) % self.capacity, ones(count)
+        return randint(oldest, self._written_tensor, count) % self.capacity
 
     def _relabel(self, chains: Steps, slots: Tensor) -> Tensor | None:
         """A subclass gives steps new goals, in the recording, and returns what `_label` needs."""

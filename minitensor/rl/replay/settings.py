@@ -22,6 +22,9 @@ class ReplaySettings(Settings):
     her: str = setting("future", "where relabelled goals come from, if there are goals", (*STRATEGIES, "off"))
     her_fraction: float = setting(0.8, "share of each batch that is relabelled", "[0, 1]")
     her_redraws: int = setting(0, "times to draw again a step after which the achieved goal stays still", 0)
+    her_noise: float = setting(
+        0.0, "moves a new goal by up to this share of a gap between real ones", "[0, 1]"
+    )
     symmetries: bool = setting(False, "mirror sampled steps by any symmetries that the environment declares")
 
 
@@ -42,5 +45,6 @@ def make_replay(
             "the environment has goals but no compute_reward(achieved_goal, desired_goal, info), which "
             "hindsight needs: add that method, or set her=off"
         )
-    options |= {"strategy": settings.her, "fraction": settings.her_fraction, "redraws": settings.her_redraws}
+    options |= {"strategy": settings.her, "fraction": settings.her_fraction}
+    options |= {"redraws": settings.her_redraws, "noise": settings.her_noise}
     return HindsightReplay(*spaces, reward, terminated, **options)

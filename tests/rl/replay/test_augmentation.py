@@ -1,4 +1,4 @@
-"""Mirrored transitions, and drawing again the ones that moved nothing."""
+"""Getting more from stored steps: symmetries, redraws and noisy goals."""
 
 import gymnasium
 import numpy as np
@@ -143,3 +143,24 @@ def test_steps_that_moved_nothing_are_drawn_again(backend, prioritized, redraws,
         replay.add(at(first), [0], -1.0, at(last), False, truncated=True)
     moved = replay.sample(2000).observation.numpy() == 2
     assert moved.mean() == pytest.approx(share, abs=0.04)
+
+
+def test_noisy_goals_vary_as_real_ones_do_and_get_their_own_reward(backend):
+    plane = Box(-100, 100, (2,), np.float64)
+    space = Dict(observation=LINE, achieved_goal=plane, desired_goal=plane)
+    replay = rl.HindsightReplay(space, LINE, reward, fraction=1, noise=0.2, seed=0)
+    for desired in ([20, 7], [30, 7]):
+        seen = {"observation": [0], "achieved_goal": [1, 3], "desired_goal": desired}
+        replay.add(seen, [0], -1.0, seen, False, truncated=True)
+    sample = replay.sample(1000)
+    along, across = (sample.desired_goal.numpy() - [1, 3]).T
+    assert -2 <= along.min() < -1.8 < 1.8 < along.max() <= 2
+    assert not across.any()
+    np.testing.assert_array_equal(sample.reward.numpy()[:, 0] == 0, np.abs(along) <= 0.5)
+    np.testing.assert_array_equal(sample.next_desired_goal.numpy(), sample.desired_goal.numpy())
+
+
+def test_whole_number_goals_take_no_noise():
+    space = Dict(observation=LINE, achieved_goal=Discrete(3), desired_goal=Discrete(3))
+    with pytest.raises(ValueError, match="her_noise needs goals that are real"):
+        rl.HindsightReplay(space, LINE, reward, noise=0.1)
