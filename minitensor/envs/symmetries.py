@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,18 +16,15 @@ Symmetry = Callable[[Any, Any], tuple[Any, Any]]
 
 # Where each triple of x, y and z starts, in the observation of a Fetch task with an object.
 _POSITIONS = (0, 3)  # of the gripper and the object
-_VECTORS = (
-    6,
-    14,
-    20,
-)  # the object's position and velocity relative to the gripper, and the gripper's velocity
+_VECTORS = (6, 14, 20)  # the object's relative position and velocity, and the gripper's velocity
 _ROTATIONS = (11, 17)  # the object's Euler angles and angular velocity
 _FINGERS = (9, 23)  # pairs, of the right and the left: positions, and velocities
 _X = 0
 _Y = 1
 
 
-class FetchMirror(NamedTuple):
+@dataclass(frozen=True)
+class FetchMirror:
     """Reflects a Fetch task in the upright plane that crosses `axis` at `plane`.
 
     The arm itself is not symmetric, but the agent sees and moves only the gripper.
@@ -67,4 +65,6 @@ def fetch_mirrors(env: make.AnyEnv) -> list[FetchMirror]:
 def symmetries_of(env: make.AnyEnv) -> Sequence[Symmetry]:
     """Those in its attribute `symmetries`, if it has one."""
     declared: Sequence[Symmetry] | None = make.method(env, "symmetries")
-    return fetch_mirrors(env) if declared is None else declared
+    if declared is None:
+        return fetch_mirrors(env)
+    return declared

@@ -98,12 +98,15 @@ def test_a_replay_follows_new_images():
 @pytest.mark.parametrize("threads", [2, 3])
 def test_any_number_of_threads_gives_the_same_bits(threads):
     net = mt.Sequential(*NETWORKS["nature"](), mt.Conv2d(64, 40, 2, padding=1), mt.ReLU(), mt.MaxPool2d(2))
-    _, step = output_and_gradients(net, mt.Tensor(frames("game", 18)), mt.capture)
+    images = mt.Tensor(frames("game", 18))
+    _, step = output_and_gradients(net, images, mt.capture)
     (replay,) = step._replays.values()
+    executor = replay.program.run
 
     def gradients(threads):
         net.zero_grad()
-        replay.program.run.compiled.run(Plan(threads), 1)
+        replay.program.run = lambda repeats: executor.compiled.run(Plan(threads), repeats, executor._shifts)
+        step(images)
         return [parameter.grad.numpy() for parameter in net.parameters()]
 
     np.testing.assert_equal(gradients(threads), gradients(1))

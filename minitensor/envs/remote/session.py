@@ -41,7 +41,7 @@ def description(env: make.Env) -> dict[str, Any]:
         "goal_functions": goal_functions,
     }
     if mirrors := fetch_mirrors(env):
-        described["fetch_mirrors"] = [list(mirror) for mirror in mirrors]
+        described["fetch_mirrors"] = [[mirror.axis, mirror.plane] for mirror in mirrors]
     return described
 
 

@@ -131,7 +131,7 @@ def test_a_mirrored_fetch_episode_is_what_the_simulator_plays(task, axis):
 
 def test_a_changed_fetch_task_has_no_symmetries():
     with make.opened("FetchPush-v4", {}) as env:
-        assert symmetries_of(gymnasium.wrappers.TransformAction(env, abs, env.action_space)) == ()
+        assert symmetries_of(gymnasium.wrappers.TransformAction(env, abs, env.action_space)) == []
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
