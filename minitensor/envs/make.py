@@ -8,7 +8,7 @@ import importlib
 import io
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -19,6 +19,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from minitensor.checks import unknown
 from minitensor.envs import global_random, wrappers
+from minitensor.envs.symmetries import Symmetry, fetch_mirrors
 from minitensor.tasks import TensorEnv
 
 Env = gymnasium.Env[Any, Any]
@@ -129,6 +130,14 @@ def method(env: Any, name: str) -> Any:
         if hasattr(layer, name):
             return getattr(layer, name)
     return None
+
+
+def symmetries_of(env: AnyEnv) -> Sequence[Symmetry]:
+    """Those in its attribute `symmetries`, if it has one."""
+    declared: Sequence[Symmetry] | None = method(env, "symmetries")
+    if declared is None:
+        return fetch_mirrors(env)
+    return declared
 
 
 def name_of(source: EnvSource) -> str:

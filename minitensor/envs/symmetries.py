@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs import make
 
 # From a batch of observations and their actions to their mirror images. It may change the arrays in place.
 Symmetry = Callable[[Any, Any], tuple[Any, Any]]
@@ -51,20 +50,12 @@ class FetchMirror:
         return observation, action
 
 
-def fetch_mirrors(env: make.AnyEnv) -> list[FetchMirror]:
+def fetch_mirrors(env: Any) -> list[FetchMirror]:
     """Those of a stock Fetch task with an object. Any other environment has none."""
-    task: Any = env.unwrapped
+    task = env.unwrapped
     is_stock = type(task).__module__.startswith("gymnasium_robotics.envs.fetch.")
     if not (is_stock and task.has_object and env.spec) or env.spec.additional_wrappers:
         return []
     # The mirrors stand where the gripper starts. In Slide, the goals lie to one side along x.
     axes = [_Y] if np.any(task.target_offset) else [_X, _Y]
     return [FetchMirror(axis, float(task.initial_gripper_xpos[axis])) for axis in axes]
-
-
-def symmetries_of(env: make.AnyEnv) -> Sequence[Symmetry]:
-    """Those in its attribute `symmetries`, if it has one."""
-    declared: Sequence[Symmetry] | None = make.method(env, "symmetries")
-    if declared is None:
-        return fetch_mirrors(env)
-    return declared

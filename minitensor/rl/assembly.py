@@ -16,7 +16,6 @@ from minitensor.envs.episodes import construction_seed
 from minitensor.envs.factory import EnvFactory
 from minitensor.envs.goal_functions import goal_functions
 from minitensor.envs.preprocessing import Preprocessing
-from minitensor.envs.symmetries import symmetries_of
 from minitensor.envs.wrappers import statistics_warning
 from minitensor.processes.ranks import Ranks
 from minitensor.rl.agent import Agent, Task
@@ -56,7 +55,7 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
         runner_class, layout = choose_layout(plan.runner, plan.values, plan.named, factory, ranks, workers)
         _check_memory(plan._replace(values=layout.values), layout, factory, bool(networks))
         agent = _make_agent(plan, layout, runner_class.shard_of(layout), factory, single, networks)
-        if "symmetries" in plan.named and plan.values["symmetries"] and not symmetries_of(single):
+        if "symmetries" in plan.named and plan.values["symmetries"] and not make.symmetries_of(single):
             warnings.warn(f"symmetries is on, but {plan.env_name} declares none", stacklevel=2)
         _show_demonstrations(agent, given.demos, plan.env_name)
 
@@ -99,7 +98,7 @@ def _make_agent(
         seed=settings.seed,
         steps=shard.steps_by(settings.steps + spare_steps),
         envs=len(shard.copies),
-        symmetries=lambda: symmetries_of(single),
+        symmetries=lambda: make.symmetries_of(single),
     )
     with building_for(shard):
         return plan.agent_class.for_run(task, layout.values, **networks)

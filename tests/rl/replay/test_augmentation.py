@@ -7,7 +7,6 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from minitensor import rl
 from minitensor.envs import make
-from minitensor.envs.symmetries import symmetries_of
 
 LINE = Box(-100, 100, (1,))
 GOALS = Dict(observation=LINE, achieved_goal=LINE, desired_goal=LINE)
@@ -112,7 +111,7 @@ def test_a_mirrored_fetch_episode_is_what_the_simulator_plays(task, axis):
         return {key: np.array([one[key] for one in seen]) for key in seen[0]}
 
     with make.opened(f"Fetch{task}-v4", {}) as env:
-        symmetry = symmetries_of(env)[axis - 2]
+        symmetry = make.symmetries_of(env)[axis - 2]
         actions = np.array([[0, 0, -1, -1]] * 3 + [[0.4, 0.1, 0, -1]] * 7, np.float32)
         offset = np.array([0.07, 0.03])
         real = play(offset, actions)
@@ -131,7 +130,7 @@ def test_a_mirrored_fetch_episode_is_what_the_simulator_plays(task, axis):
 
 def test_a_changed_fetch_task_has_no_symmetries():
     with make.opened("FetchPush-v4", {}) as env:
-        assert symmetries_of(gymnasium.wrappers.TransformAction(env, abs, env.action_space)) == []
+        assert make.symmetries_of(gymnasium.wrappers.TransformAction(env, abs, env.action_space)) == []
 
 
 @pytest.mark.parametrize("prioritized", [False, True])
