@@ -13,6 +13,7 @@ import argparse
 import csv
 import re
 import tempfile
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -50,13 +51,22 @@ def published_seconds(task: str) -> float:
     return seconds * PUBLISHED_STEPS[task] / CYCLE_STEPS / CORES
 
 
+def held_from(rows: list[dict[str, str]]) -> str:
+    """The steps and training seconds at the first evaluation from which none falls below 90%."""
+    evaluated = [row for row in rows if row["eval_success"]]
+    held = list(takewhile(lambda row: float(row["eval_success"]) >= 0.9, reversed(evaluated)))
+    if not held:
+        return "never | "
+    return f"{int(held[-1]['step']):,} | {float(held[-1]['seconds']):.0f}"
+
+
 def report(task: str, seed: int, out: Path, estimate: float) -> str:
     seconds, _ = timed("-m", "minitensor", "train", f"Fetch{task}-v4", "--seed", seed, "--out", out)
     _, score = timed("-m", "minitensor", "eval", out, "--seed", 1000)  # not the episodes of its own log
     success = float(re.findall(r"success (.*)%", score)[0])
     with (out / "metrics.csv").open() as file:
-        *_, last = csv.DictReader(file)
-    counts = f"{int(last['step']):,} | {int(last['updates']):,}"
+        rows = list(csv.DictReader(file))
+    counts = f"{held_from(rows)} | {int(rows[-1]['step']):,}"
     times = f"{seconds / 60:.1f} | {estimate / 60:.0f} | {estimate / seconds:.0f}×"
     return f"| {task} | {seed} | {success:.0f}% | {counts} | {times} |"
 
@@ -72,8 +82,9 @@ def main() -> None:
     if args.out and Path(args.out).exists():
         parser.error(f"{args.out} exists, and a resumed run would look faster than it is")
     print(machine("numba", "torch", "mujoco"), end="\n\n")
-    print("| Task | Seed | Success | Steps | Updates | Minutes | Published recipe, estimated | Ratio |")
-    print("| --- " * 8 + "|")
+    print("| Task | Seed | Success | 90% holds from: steps | seconds | Whole run: steps | minutes |", end=" ")
+    print("Published recipe, estimated | Ratio |")
+    print("| --- " * 9 + "|")
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         for task in args.tasks:
             estimate = published_seconds(task)
