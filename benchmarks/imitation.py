@@ -27,6 +27,9 @@ from pick_and_place import policy
 
 ENV, GOAL, EVERY = "FetchPickAndPlace-v4", 0.9, 5000
 RL, BOTH, CLONING = "DDPG+HER", "DDPG+HER with demonstrations", "cloning"
+# The preset for demonstrations does not augment its batches, so the run without them does not either.
+UNAUGMENTED = {"symmetries": False, "her_redraws": 0, "her_noise": 0.0}
+RL_SETTINGS = UNAUGMENTED | {"acting_polyak": 0.99, "steps": 240_000, "eval_every": EVERY}
 Curve = list[tuple[int, float]]
 
 
@@ -39,7 +42,7 @@ def curves_of(seed: int, scratch: str) -> dict[str, Curve]:
     with make.opened(ENV, {}) as env:
         mt.rl.record(env, policy, demos := f"{scratch}/demos-{seed}", 100, seed)
     return {
-        RL: train("rl", eval_every=EVERY, callback=lambda row: (row["eval_success"] or 0) >= GOAL),
+        RL: train("rl", **RL_SETTINGS, callback=lambda row: (row["eval_success"] or 0) >= GOAL),
         BOTH: train("both", demos=demos, eval_every=EVERY),
         CLONING: [(0, train("bc", algo="bc", demos=demos, eval_every=0)[-1][1])],
     }
