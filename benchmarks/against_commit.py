@@ -25,8 +25,7 @@ def raced(work: str) -> str:
 
 
 def ddpg_update(size: int) -> str:
-    update = "(getattr(w, 'agent_update', None) or w.ddpg_update)"  # older commits have the second name
-    return f"agent = w.filled_agent({size}, {size})\n" + raced(f"{update}(agent, w.ready_batches(agent))")
+    return f"agent = w.filled_agent({size}, {size})\n" + raced("w.ddpg_update(agent, w.ready_batches(agent))")
 
 
 def training(arguments: str) -> str:

@@ -70,6 +70,9 @@ def agent_update(
     return update.repeat
 
 
+ddpg_update = agent_update  # a job has the same name here as among the peers
+
+
 def add3_network(hidden: int) -> mt.Sequential:
     mt.seed(0)
     return mt.MLP([3, hidden, hidden, hidden, 1])
