@@ -26,7 +26,7 @@ import minitensor as mt
 from minitensor.backends.limits import available_cores
 
 CORES = available_cores()
-WARM_UP_SECONDS = 10  # in which a Program is specialised. The peers compile at their first call
+WARM_UP_SECONDS = 20  # in which a Program is specialised. The peers compile at their first call
 
 
 class Contest(NamedTuple):
