@@ -74,9 +74,9 @@ def other_threads_may_write() -> bool:
     for top in frames.values():
         for frame, _ in traceback.walk_stack(top):
             name = frame.f_globals.get("__name__", "")
-            if name.startswith("minitensor.rl") or (name != "__main__" and is_users(name)):
-                return True
-            if name == "__main__" and not _is_installed(frame.f_code.co_filename):
+            # A library may run its code under a name that no module has, as a namedtuple's methods do.
+            is_librarys = name.startswith("namedtuple_") or _is_installed(frame.f_code.co_filename)
+            if name.startswith("minitensor.rl") or (is_users(name) and not is_librarys):
                 return True
     return False
 

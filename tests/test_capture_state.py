@@ -262,6 +262,21 @@ def test_another_threads_work_is_never_undone():
         asked.set(), finished.set(), producer.join()
 
 
+@pytest.mark.parametrize("name, file", [("__channelexec__", pytest.__file__), ("namedtuple_Row", "<string>")])
+def test_a_librarys_thread_is_not_taken_for_the_users(name, file):
+    names = {"__name__": name, "started": threading.Event(), "finished": threading.Event()}
+    thread = threading.Thread(
+        target=exec, args=(compile("started.set(); finished.wait()", file, "exec"), names)
+    )
+    thread.start()
+    names["started"].wait()
+    try:
+        test_what_is_only_kept_or_logged_is_no_cause_for_a_warning()
+    finally:
+        names["finished"].set()
+        thread.join()
+
+
 class Batch:
     def __init__(self, x):
         self.x = x
