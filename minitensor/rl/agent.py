@@ -76,7 +76,7 @@ class Task(NamedTuple):
     seed: int
     steps: int  # the most that the agent will observe
     envs: int  # the copies whose steps take turns on their way to it
-    symmetries: Callable[[], Sequence[Any]] = tuple  # gives those that the environment has
+    symmetries: Sequence[Any] = ()  # of the environment, if the run uses them
 
 
 class Agent(ABC):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from minitensor.backends import selection
@@ -16,6 +16,7 @@ from minitensor.envs.episodes import construction_seed
 from minitensor.envs.factory import EnvFactory
 from minitensor.envs.goal_functions import goal_functions
 from minitensor.envs.preprocessing import Preprocessing
+from minitensor.envs.symmetries import Symmetry
 from minitensor.envs.wrappers import statistics_warning
 from minitensor.processes.ranks import Ranks
 from minitensor.rl.agent import Agent, Task
@@ -55,8 +56,6 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
         runner_class, layout = choose_layout(plan.runner, plan.values, plan.named, factory, ranks, workers)
         _check_memory(plan._replace(values=layout.values), layout, factory, bool(networks))
         agent = _make_agent(plan, layout, runner_class.shard_of(layout), factory, single, networks)
-        if "symmetries" in plan.named and plan.values["symmetries"] and not make.symmetries_of(single):
-            warnings.warn(f"symmetries is on, but {plan.env_name} declares none", stacklevel=2)
         _show_demonstrations(agent, given.demos, plan.env_name)
 
         saved = given.saved(agent.own_backend.name, plan, agent.settings)
@@ -98,10 +97,19 @@ def _make_agent(
         seed=settings.seed,
         steps=shard.steps_by(settings.steps + spare_steps),
         envs=len(shard.copies),
-        symmetries=lambda: make.symmetries_of(single),
+        symmetries=_symmetries(plan, single),
     )
     with building_for(shard):
         return plan.agent_class.for_run(task, layout.values, **networks)
+
+
+def _symmetries(plan: Plan, single: Any) -> Sequence[Symmetry]:
+    if not plan.values.get("symmetries"):
+        return ()
+    symmetries = make.symmetries_of(single)
+    if "symmetries" in plan.named and not symmetries:
+        warnings.warn(f"symmetries is on, but {plan.env_name} declares none", stacklevel=2)
+    return symmetries
 
 
 def _show_demonstrations(agent: Agent, dataset: str, env_name: str) -> None:

@@ -130,7 +130,7 @@ class OffPolicyAgent(Agent):
         capacity = min(current_shard().part("buffer_size", settings.buffer_size), task.steps)
         options = {"capacity": capacity, "seed": task.seed, "envs": task.envs, **cls._own_fields()}
         options["images"] = values.get("images", cls.settings_type.images)
-        options["symmetries"] = task.symmetries() if settings.symmetries else ()
+        options["symmetries"] = task.symmetries
         replay = make_replay(task.spaces, task.goal_functions, settings, **options)
         agent = super().for_run(task, values, replay, **networks)
         assert isinstance(agent, OffPolicyAgent)

@@ -65,7 +65,7 @@ class Trainer:
         self._unsent: list[Any] = []  # rank 0's changes, which the other ranks have yet to get
         self._is_finished = False  # with the other ranks
         self._is_closed = False
-        self._advice = ""  # on speed, which is given once
+        self._has_advised = False  # on speed
         self._has_failed = False  # in `run_until`, which has then saved all that it could
 
         with contextlib.ExitStack() as stack:
@@ -279,10 +279,9 @@ class Trainer:
         if show:
             with contextlib.suppress(OSError):  # a closed pipe or terminal must not cost the run
                 show(row)
-                if not self._advice:
-                    self._advice = speed_advice(self._runner, row)
-                    if self._advice:
-                        print(self._advice, flush=True)
+                if not self._has_advised and (advice := speed_advice(self._runner, row)):
+                    self._has_advised = True
+                    print(advice, flush=True)
         if row["eval_return"] is not None:
             self._saver.save_policy()
         answer = self._callback(dict(row)) if self._callback else None

@@ -60,7 +60,9 @@ class HindsightReplay(Replay):
         self._noise = real_number("noise", noise, "[0, 1]")
         self._redraws = whole_number("redraws", redraws, least=0)
         if self._redraws > MOST_REDRAWS:
-            raise ValueError(f"her_redraws can be at most {MOST_REDRAWS}, got {redraws}")
+            raise ValueError(
+                f"redraws (the setting her_redraws) can be at most {MOST_REDRAWS}, got {redraws}"
+            )
         self._goal_functions = (compute_reward, compute_terminated)
         super().__init__(observation_space, action_space, **options)
         if not self.schema.observations.goal_width:

@@ -33,15 +33,15 @@ def mirror(chains: Steps, symmetries: Sequence[Symmetry]) -> None:
         if not len(chosen):
             continue
         half = rows[:, chosen].reshape(-1, rows.shape[2])
-        half[:, following], _ = _image(symmetry, schema, half[:, following], half[:, action])
-        half[:, observation], half[:, action] = _image(
+        half[:, following], _ = _mirrored(symmetry, schema, half[:, following], half[:, action])
+        half[:, observation], half[:, action] = _mirrored(
             symmetry, schema, half[:, observation], half[:, action]
         )
         rows[:, chosen] = half.reshape(len(rows), len(chosen), -1)
     chains.together(_MIRRORED)[...] = rows
 
 
-def _image(symmetry: Symmetry, schema: Schema, observations: Array, actions: Array) -> tuple[Array, Array]:
+def _mirrored(symmetry: Symmetry, schema: Schema, observations: Array, actions: Array) -> tuple[Array, Array]:
     """The symmetry on encoded rows. It sees new arrays, laid out as the environment's own."""
     result = symmetry(schema.observations.decode(observations), schema.actions.decode(actions))
     try:
