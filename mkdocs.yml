@@ -17,6 +17,9 @@ nav:
       - algorithms.md
       - runs.md
       - trainer.md
+      - fine-tuning.md
+      - memory.md
+      - actions.md
       - imitation.md
       - pixels.md
       - atari.md

@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -112,6 +113,14 @@ def choose(request):
 def backend(request, fresh_state):
     """Runs the test once on each backend."""
     yield from choose(request)
+
+
+@pytest.fixture
+def sb3(torch):
+    """Stable-Baselines3, with sb3-contrib's algorithms as attributes too."""
+    needs(importlib.util.find_spec("sb3_contrib"), "Stable-Baselines3 and sb3-contrib")
+    modules = map(importlib.import_module, ("sb3_contrib", "stable_baselines3"))
+    return SimpleNamespace(**{name: value for module in modules for name, value in vars(module).items()})
 
 
 @pytest.fixture

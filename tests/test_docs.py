@@ -2,7 +2,7 @@
 
 import ast
 import dataclasses
-import importlib
+import importlib.util
 import inspect
 import itertools
 import os
@@ -64,6 +64,8 @@ def test_no_code_block_escapes_these_tests(page):
     ],
 )
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
+    if "stable_baselines3" in python_code(page):
+        needs(importlib.util.find_spec("stable_baselines3"), "Stable-Baselines3")
     result = python("-c", python_code(page), cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 
@@ -160,7 +162,16 @@ def test_the_settings_page_has_each_default(algo):
 
 
 def test_the_settings_page_lists_every_setting_and_no_other():
-    names = {"runner", "demos", "mpi", *configuration.EXECUTION}
+    names = {
+        "runner",
+        "demos",
+        "init",
+        "env_kwargs",
+        "eval_env",
+        "eval_env_kwargs",
+        "mpi",
+        *configuration.EXECUTION,
+    }
     for agent, runner in itertools.product(registry.ALGORITHMS.values(), RUNNERS):
         names |= registry.defaults_of(agent, runner).keys()
     assert documented_defaults().keys() == names

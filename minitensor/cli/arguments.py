@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ def assignments(args: argparse.Namespace) -> dict[str, Any]:
     for text in args.set:
         key, _, value = text.partition("=")
         key = key.strip()
-        values[key] = parse_value(value) if key.startswith("env.") else parse_setting(value)
+        is_for_env = key.startswith("env.") or key.endswith("env_kwargs")
+        values[key] = parse_value(value) if is_for_env else parse_setting(value)
     if "env" in values:
         raise ValueError("--set passes arguments to the environment one at a time, as env.KEY=VALUE")
     return values
@@ -56,7 +58,7 @@ def add_configuration(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--algo",
         metavar="NAME",
-        help="ddpg, td3, sac, d4pg, dqn, rainbow, reinforce, a2c, ppo, trpo, a3c, impala, ga3c or bc; "
+        help="ddpg, td3, sac, tqc, d4pg, dqn, rainbow, reinforce, a2c, ppo, trpo, a3c, impala, ga3c or bc; "
         "default: as suits the spaces",
     )
     parser.add_argument(
@@ -64,6 +66,7 @@ def add_configuration(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--config", metavar="FILE", help="settings in TOML, such as a run's settings.toml")
     parser.add_argument("--demos", metavar="DIR", help="a Minari dataset to learn from, by its folder or id")
+    parser.add_argument("--init", metavar="DIR", help="a run whose networks and normalisers to start from")
     add_set(parser, "change a setting; env.KEY=VALUE passes an argument to the environment")
 
 
@@ -71,7 +74,7 @@ def settings_in(args: argparse.Namespace) -> dict[str, Any]:
     """From --set, then from the flags that are settings too."""
     flags = {
         name: getattr(args, name, None)
-        for name in ("algo", "preset", "demos", "steps", "seed", "backend", "tensorboard")
+        for name in ("algo", "preset", "demos", "init", "steps", "seed", "backend", "tensorboard")
     }
     return assignments(args) | {name: value for name, value in flags.items() if value is not None}
 
@@ -112,3 +115,11 @@ def environment_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
 def seeds_of(args: argparse.Namespace) -> tuple[int, int]:
     """How many episodes, and the first one's seed."""
     return whole_number("--episodes", args.episodes), whole_number("--seed", args.seed, least=0)
+
+
+def groups_in(folders: Sequence[Path]) -> list[Any]:
+    from minitensor.rl.configuration import FREE
+    from minitensor.runs.groups import find_groups
+
+    # Runs on two backends, or from two sources, are compared and not pooled.
+    return find_groups(folders, ignored={*FREE, "seed"} - {"backend", "init"})

@@ -1,8 +1,11 @@
-"""Score a run's policy on episodes that training never saw."""
+"""Score a run's policy on episodes that training never saw, or compare folders of runs."""
 
 from __future__ import annotations
 
 import argparse
+import warnings
+from pathlib import Path
+from typing import Any
 
 from minitensor.backends.selection import set_backend
 from minitensor.cli import arguments
@@ -10,26 +13,68 @@ from minitensor.cli import arguments
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser, episodes=100)
+    parser.add_argument("others", metavar="DIR", nargs="*", help="more runs or folders of runs, to compare")
     arguments.add_backend(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from minitensor.envs import evaluation, make, outcome
-    from minitensor.policy.policy import check_fits
-    from minitensor.runs.policy_file import load_policy
+    from minitensor.envs import outcome
 
-    count, seed = arguments.seeds_of(args)
+    count, _ = arguments.seeds_of(args)
     if args.backend is not None:
         set_backend(args.backend)
-    policy = load_policy(args.run, compile=args.backend is not None)
-    name, env_arguments = arguments.environment_of(args)
-    with make.opened(name, env_arguments) as raw:
-        env = policy.preprocessing.wrap(raw)
-        check_fits(policy, *make.spaces(env))
-        played = evaluation.evaluate(env, policy, count, seed)
+    if args.others or _holds_other_runs(Path(args.run)):
+        _compare(args)
+        return
+    name, played = _play(args)
     mean_return, success = outcome.averages(played)
     print(f"{name}, {count} episodes")
     if success is not None:
         print(f"success {success:.1%}")
     print(f"return {mean_return:.2f}")
     print(f"length {sum(episode.length for episode in played) / count:.1f}")
+
+
+def _holds_other_runs(folder: Path) -> bool:
+    from minitensor.runs.folder import POLICY_FILE
+
+    return folder.is_dir() and not (folder / POLICY_FILE).exists() and any(folder.rglob(POLICY_FILE))
+
+
+def _play(args: argparse.Namespace) -> tuple[str, list[Any]]:
+    """The environment's name, and the episodes of the policy in `args.run`."""
+    from minitensor.envs import evaluation, make
+    from minitensor.policy.policy import check_fits
+    from minitensor.runs.policy_file import load_policy
+
+    policy = load_policy(args.run, compile=args.backend is not None)
+    name, env_arguments = arguments.environment_of(args)
+    with make.opened(name, env_arguments) as raw:
+        env = policy.preprocessing.wrap(raw)
+        check_fits(policy, *make.spaces(env))
+        return name, evaluation.evaluate(env, policy, *arguments.seeds_of(args))
+
+
+def _compare(args: argparse.Namespace) -> None:
+    """Every run plays the same episodes. Each environment gets tables of its own."""
+    from minitensor.envs import outcome
+    from minitensor.runs import comparison
+    from minitensor.runs.folder import POLICY_FILE
+
+    comparison.scipy_stats()  # so that it is not found missing after all the episodes
+    results: dict[str, dict[str, list[Any]]] = {}  # by environment and group: each run's return and success
+    for group in arguments.groups_in([Path(folder) for folder in (args.run, *args.others)]):
+        for folder in group.folders:
+            if not (folder / POLICY_FILE).exists():
+                warnings.warn(f"{folder} has no policy yet, and is left out", stacklevel=1)
+                continue
+            name, played = _play(argparse.Namespace(**vars(args) | {"run": folder}))
+            results.setdefault(name, {}).setdefault(group.label, []).append(outcome.averages(played))
+    for name, groups in results.items():
+        print(f"{name}, {args.episodes} episodes for each run")
+        for at, (title, style) in enumerate([("return", ".2f"), ("success", ".1%")]):
+            scores = {label: [averages[at] for averages in runs] for label, runs in groups.items()}
+            if any(score is not None for runs in scores.values() for score in runs):
+                # Some environments report success only when it happens.
+                scores = {label: [score or 0.0 for score in runs] for label, runs in scores.items()}
+                print(f"\n{comparison.table(title, scores, style)}")

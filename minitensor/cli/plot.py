@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from minitensor.cli import arguments
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -22,11 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from minitensor.rl.configuration import FREE
     from minitensor.runs import plots
 
-    ignored = {*FREE, "seed"} - {"backend"}  # runs on two backends are compared, not pooled
-    groups = plots.find_groups(args.runs, ignored)
+    groups = arguments.groups_in(args.runs)
     x = "step" if args.x == "steps" else args.x
     y = args.y or plots.default_column(groups)
     out = args.out or args.runs[0] / "plot.png"

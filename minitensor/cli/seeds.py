@@ -64,7 +64,7 @@ def _command(args: argparse.Namespace) -> list[str]:
     if args.env:
         command.append(args.env)
     command += [f"--set={text}" for text in args.set]
-    for name in ("algo", "preset", "config", "demos", "steps", "backend"):
+    for name in ("algo", "preset", "config", "demos", "init", "steps", "backend"):
         if getattr(args, name) is not None:
             command.append(f"--{name}={getattr(args, name)}")
     return command + [f"--{name}" for name in ("tensorboard", "traceback") if getattr(args, name)]
@@ -107,4 +107,5 @@ def train_each(args: argparse.Namespace) -> None:
         statuses = list(pool.map(train, args.seeds))
     if failed := [seed for seed, status in zip(args.seeds, statuses, strict=True) if status]:
         raise RuntimeError(f"these seeds failed, with their errors above: {', '.join(map(str, failed))}")
+    print(f"To score them: minitensor eval {shlex.quote(str(folder))}")
     print(f"To draw them: minitensor plot {shlex.quote(str(folder))}")

@@ -6,10 +6,12 @@ import argparse
 import dataclasses
 import io
 import json
+import math
 import sys
 from typing import Any
 
 from minitensor.cli import arguments
+from minitensor.config.schedule import as_written
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +23,14 @@ def _allowed(allowed: Any) -> str:
         return f"; at least {allowed}"
     if isinstance(allowed, str):
         return f"; in {allowed}"
-    if allowed:
+    if allowed and not callable(allowed):
         return f": {', '.join(allowed)}"
     return ""
 
 
 def _line(name: str, value: Any, meaning: str) -> str:
-    assignment = f"# {name} =" if value is None else f"{name} = {json.dumps(value, ensure_ascii=False)}"
+    text = "inf" if value == math.inf else json.dumps(as_written(value), ensure_ascii=False)
+    assignment = f"# {name} =" if value is None else f"{name} = {text}"
     return f"{assignment:<26} # {meaning}"
 
 
@@ -49,6 +52,8 @@ def run(args: argparse.Namespace) -> None:
     lines += [_line("runner", plan.runner, f"who collects and who learns: {', '.join(RUNNERS)}")]
     lines += [_line("preset", given.preset, "default (tuned for time) or reference (as published)")]
     lines += [_line("demos", given.demos or None, "a Minari dataset to learn from, by its folder or id")]
+    lines += [_line("init", given.init_name or None, "a run whose networks and normalisers to start from")]
+    lines += [_line("eval_env", given.eval_env, "another environment to evaluate on")]
     lines += [_line(name, given.execution[name], meaning) for name, meaning in EXECUTION.items()]
     listed = set()  # a user's agent may declare one of the run's settings again
     for group in plan.groups():
@@ -59,6 +64,9 @@ def run(args: argparse.Namespace) -> None:
             listed.add(field.name)
             meaning = field.metadata.get("meaning", "") + _allowed(field.metadata.get("allowed"))
             lines.append(_line(field.name, getattr(group, field.name), meaning))
+    tables = {"env": given.arguments}
+    if given.eval_arguments:
+        tables["eval_env_kwargs"] = given.eval_arguments
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")  # TOML is UTF-8, whatever the locale
-    print(*lines, "", as_toml({"env": given.arguments}), sep="\n", end="")
+    print(*lines, "", as_toml(tables), sep="\n", end="")

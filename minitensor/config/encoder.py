@@ -39,7 +39,9 @@ class EncoderSettings(Settings):
         1.0, "the brightest pixel's value, as the first convolution sees it", "(0, inf)"
     )
     encoder_hidden: tuple[int, ...] = setting((512,), "widths of the layers that follow the convolutions", 1)
-    encoder_lr: float = setting(5e-4, "Adam's learning rate for the image encoder", "[0, inf)", tunable=True)
+    encoder_lr: float = setting(
+        5e-4, "Adam's learning rate for the image encoder and the recurrent layer", "[0, inf)", tunable=True
+    )
 
     def convolutions(self, planes: tuple[int, int, int]) -> list[Convolution]:
         """For an image with these channels, height and width."""

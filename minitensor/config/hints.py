@@ -35,6 +35,12 @@ _EQUIVALENTS: dict[str, dict[str, str]] = {
     "alpha": {"temperature": ""},
     "autotune": {"temperature_lr": "0 turns tuning off"},
     "vf_coef": {"critic_lr": "the critic has an optimiser of its own"},
+    "lstm_hidden_size": {"recurrent_size": ""},
+    "info_keywords": {"log_info": ""},
+    "reward_threshold": {"stop_at_return": ""},
+    "top_quantiles_to_drop_per_net": {"dropped_quantiles": ""},
+    "n_critics": {"critics": ""},
+    "use_sde sde_sample_freq": {"noise_steps": "noise that is correlated in time"},
     "features_dim": {"encoder_hidden": ""},
     "n_stack stack_size": {"frame_stack": ""},
     "clip_coef clip_ratio": {"clip_range": ""},
@@ -68,7 +74,7 @@ def equivalent_of(name: str, known: Collection[str]) -> str:
     """A sentence that names our settings, among the `known` ones, for another library's. It may be empty."""
     name = name.lower().replace("-", "_").partition(".")[0]
     if name in _ENV_ARGUMENTS:
-        return " The environment's arguments are given as env.KEY=VALUE, or under [env] in a file."
+        return " The environment's arguments go in env_kwargs, in env.KEY=VALUE, or under [env] in a file."
     for theirs, ours in _EQUIVALENTS.items():
         if name not in theirs.split():
             continue

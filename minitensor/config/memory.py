@@ -14,7 +14,8 @@ from minitensor.backends import limits
 from minitensor.config.encoder import EncoderSettings
 from minitensor.spaces.images import Images
 
-MAX_COUNTS = {"workers": 1024, "predictors": 1024, "trainers": 1024}
+MAX_COUNTS = {"workers": 1024, "predictors": 1024, "trainers": 1024, "critics": 100, "dropped_quantiles": 100}
+MAX_COUNTS |= {"history": 1000, "sequence_length": 1000, "burn_in": 1000}
 MAX_LAYERS = 1000
 MAX_PYTHON_ENVS = 1_000_000
 
@@ -31,6 +32,7 @@ _ORDINARY = {
     "buffer_size": 100_000,
     "conv_channels": 64,
     "critic_embedding": 16,
+    "critic_hidden": 128,
     "encoder_hidden": 512,
     "envs": 8,
     "epochs": 10,
@@ -38,6 +40,7 @@ _ORDINARY = {
     "n_step": 1,
     "quantiles": 16,
     "queue_size": 16,
+    "recurrent_size": 64,
     "rollout": 2048,
     "unroll": 16,
     "workers": 8,
@@ -60,17 +63,20 @@ def check_memory(
     ranks: int = 1,
     on_host: bool = True,
     python_envs: bool = True,
+    added_width: int = 0,
 ) -> None:
     """Raise an error that names the setting to blame, if the run is past a limit or cannot fit.
 
     `settings` holds every setting that the agent has, defaults included, and none that it lacks. The
     estimate is for one of the `ranks`. If not `on_host`, tensors live on a GPU, whose allocator reports
     its own limit. `python_envs` says whether each copy of the environment is a Python object to be made.
-    `observation_width` does not count the `images`.
+    `observation_width` does not count the `images`, or the `added_width` of a mask and a memory.
     """
     _check_counts(settings, python_envs)
     own = _share_of_rank(settings, ranks)
-    step_width = 2 * observation_width + action_width + 2  # with the reward, and whether it was the last
+    step_width = (
+        2 * (observation_width + added_width) + action_width + 2
+    )  # with the reward, and whether it was the last
     pixel_width = 0  # the memory of a step's images, counted in floats
     if images:
         pixel_width = 2 * images.size // (_FLOAT_BYTES if images.dtype == "uint8" else 1)
@@ -98,7 +104,7 @@ def _check_counts(settings: Mapping[str, Any], python_envs: bool) -> None:
             raise ValueError(f"{name} must be at most {most:,}, got {settings[name]:,}")
     if python_envs and settings["envs"] > MAX_PYTHON_ENVS:
         raise ValueError(f"envs must be at most {MAX_PYTHON_ENVS:,}, got {settings['envs']:,}")
-    for name in ("hidden", "conv_channels", "encoder_hidden"):
+    for name in ("hidden", "critic_hidden", "conv_channels", "encoder_hidden"):
         if len(settings.get(name, ())) > MAX_LAYERS:
             raise ValueError(f"{name} must have at most {MAX_LAYERS:,} layers, got {len(settings[name]):,}")
 
@@ -123,9 +129,16 @@ def _collection_needs(settings: Mapping[str, Any], step_width: int, python_envs:
 
 def _network_needs(settings: Mapping[str, Any], observation_width: int, action_width: int) -> Iterator[Need]:
     hidden = settings.get("hidden", ())
-    weights = sum(inputs * outputs for inputs, outputs in pairwise([observation_width, *hidden]))
-    networks = 2 if "critic_lr" in settings else 1
-    yield Need("the networks", networks * weights * _WEIGHT_COPIES * _FLOAT_BYTES, ("hidden",))
+    layers = {"hidden": 2 if "critic_lr" in settings else 1}  # how many networks have each setting's widths
+    if settings.get("critic_hidden"):
+        layers = {"hidden": 1, "critic_hidden": 1}
+    for name, networks in layers.items():
+        widths = [observation_width, *settings.get(name, ())]
+        weights = sum(inputs * outputs for inputs, outputs in pairwise(widths))
+        yield Need("the networks", networks * weights * _WEIGHT_COPIES * _FLOAT_BYTES, (name,))
+    if settings.get("recurrent", "off") != "off":
+        weights = 3 * settings["recurrent_size"] ** 2
+        yield Need("the recurrent layer", weights * _WEIGHT_COPIES * _FLOAT_BYTES, ("recurrent_size",))
 
     acting = settings["envs"] * (_prediction_width(hidden) + action_width)
     yield Need("acting", acting * _FLOAT_BYTES, ("envs", "hidden"), in_workers=True)

@@ -12,18 +12,21 @@ from typing import Any, TypeVar
 from minitensor.checks import real_number, unknown
 from minitensor.config.hints import unknown_setting
 from minitensor.config.parsing import whole_setting
+from minitensor.config.schedule import checked_schedule, is_schedule
 
 Value = TypeVar("Value")
 Self = TypeVar("Self", bound="Settings")
 
 
-def setting(
-    default: Value, meaning: str, allowed: str | int | Sequence[str] | None = None, *, tunable: bool = False
-) -> Value:
+Allowed = str | int | Sequence[str] | Callable[[str, Any], Any] | None
+
+
+def setting(default: Value, meaning: str, allowed: Allowed = None, *, tunable: bool = False) -> Value:
     """A field of a settings dataclass, of the default's type: float, int, bool, str or a tuple of ints.
 
-    `allowed` is a float's interval, such as "(0, 1]", an int's least value, or a string's choices. A float
-    that is `tunable` can change during a run, so in recorded code it is a scalar tensor.
+    `allowed` is a float's interval, such as "(0, 1]", an int's least value, or a string's choices. It may
+    also be a function of (name, value) that checks and converts. A float that is `tunable` can follow a
+    schedule or be changed during a run, so in recorded code it is a scalar tensor.
     """
     if tunable and type(default) is not float:
         raise TypeError(f"only a float setting can be tunable, and this one's default is {default!r}")
@@ -36,8 +39,11 @@ def defaults(**values: Any) -> Callable[[type[Self]], type[Self]]:
 
     def apply(group: type[Self]) -> type[Self]:
         annotations = dict(inspect.get_annotations(group))
+        fields: dict[str, Any] = {}
+        for base in reversed(group.__mro__):
+            fields |= vars(base).get("__dataclass_fields__", {})
         for name, value in values.items():
-            inherited = group.__dataclass_fields__[name]
+            inherited = fields[name]
             annotations[name] = inherited.type
             setattr(group, name, dataclasses.field(default=value, metadata=inherited.metadata))
         group.__annotations__ = annotations
@@ -54,6 +60,29 @@ def _whole_numbers(name: str, value: Any, least: int) -> tuple[int, ...]:
     if not isinstance(value, Iterable):
         raise TypeError(f"{name} must be a list of whole numbers, such as [64, 64]; got {value!r}")
     return tuple(whole_setting(name, item, least) for item in value)
+
+
+def keys(name: str, value: Any) -> tuple[str, ...]:
+    """For a setting that lists keys of a dict. Text is split at its commas."""
+    if isinstance(value, str):
+        value = [key.strip(" '\"") for key in value.strip("[]()").split(",") if key.strip()]
+    elif isinstance(value, int):
+        value = [value]
+    is_list = isinstance(value, list | tuple) and all(type(key) in (str, int) for key in value)
+    if not is_list or not all(str(key).isprintable() for key in value):
+        raise TypeError(f'{name} must be a list of keys, such as ["speed"]; got {value!r}')
+    return tuple(dict.fromkeys(map(str, value)))
+
+
+def switch(on: str, *words: str) -> Callable[[str, Any], str]:
+    """For a setting that is "off" or one of some words. It also takes false, and true for the word `on`."""
+
+    def checked(name: str, value: Any) -> str:
+        if value is None or isinstance(value, bool):
+            return on if value else "off"
+        return _word(name, value, (*words, on, "off"))
+
+    return checked
 
 
 def _spelling(word: str) -> str:
@@ -74,6 +103,10 @@ def _checked(field: dataclasses.Field[Any], value: Any) -> Any:
     name = field.name
     kind = type(field.default)
     allowed = field.metadata.get("allowed")
+    if callable(allowed):
+        return allowed(name, value)
+    if field.metadata.get("tunable") and is_schedule(value):
+        return checked_schedule(name, value, allowed or "(-inf, inf)")
     if kind is float:
         return real_number(name, value, allowed or "(-inf, inf)")
     if kind is int:

@@ -13,6 +13,7 @@ import numpy as np
 
 from minitensor import state
 from minitensor.checks import needs_extra
+from minitensor.spaces import history
 from minitensor.spaces.actions import BoxActions, actions_of
 from minitensor.spaces.observations import Observations
 from minitensor.spaces.schema import UNKNOWN, Schema, Steps, concatenate
@@ -85,6 +86,11 @@ def _steps_of(episode: Mapping[str, Any], schema: Schema) -> Steps:
         raise ValueError(
             f"it has {len(observations)} observations, {len(episode['actions'])} actions and {count} rewards"
         )
+    layout = schema.observations
+    if layout.additions.history > 1:
+        history.fill_in(layout, observations)
+    if layout.has_own_mask:
+        observations[:, layout.mask] = layout.own_mask(episode["observations"])
     encoded = [schema.actions.encode(action) for action in episode["actions"]]
     actions = np.reshape(encoded, (count, schema.actions.width))
 

@@ -17,8 +17,9 @@ from minitensor import state
 from minitensor.checks import needs_extra, whole_number
 from minitensor.datasets.demonstrations import minari_with_hdf5
 from minitensor.envs import make
-from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition, play, training_seed
+from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition, training_seed
 from minitensor.envs.outcome import Episode
+from minitensor.envs.playing import play
 from minitensor.policy.policy import Policy, check_fits
 from minitensor.processes.stopping import deferred_signals
 from minitensor.spaces.actions import actions_of
@@ -59,24 +60,31 @@ def _check_keys(space: Any) -> None:
             _check_keys(part)
 
 
-def _play_episode(
-    env: make.Env, policy: Callable[[Any], Any], seed: int
-) -> tuple[Mapping[str, Any], Episode]:
+def _within(space: Any, action: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _within(part, action[key]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_within(part, action[at]) for at, part in enumerate(space))
+    if isinstance(space, spaces.Box):
+        action = np.clip(action, space.low, space.high)
+    return np.asarray(action, space.dtype)[()]
+
+
+def _play_episode(env: make.Env, policy: Callable[..., Any], seed: int) -> tuple[Mapping[str, Any], Episode]:
     """The episode's arrays, under Minari's names, and its outcome."""
     observation_space, action_space = make.spaces(env)
     observations = Observations.of(observation_space)
     actions = actions_of(action_space)
     limit = max(make.time_limit(env), LONGEST_UNLIMITED_EPISODE)
 
-    def act(observation: Any) -> Any:
+    def act(observation: Any, **mask: Any) -> Any:
         """Checked, and clipped to the space, so that what is saved is what the environment did."""
         observations.encode_one(observation)
-        action = policy(observation)
+        action = policy(observation, **mask)
         actions.encode(action)
-        if actions.space == "Box":
-            action = np.clip(action, action_space.low, action_space.high)
-        return np.asarray(action, action_space.dtype)[()]
+        return _within(action_space, action)
 
+    vars(act)["uses_masks"] = getattr(policy, "uses_masks", False)
     if hasattr(policy, "reset"):
         policy.reset()
     steps = []

@@ -16,6 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from minitensor.backends.dtypes import Array
 from minitensor.checks import needs_extra, real_number, unknown, whole_number
+from minitensor.envs.copies import Copies
 from minitensor.envs.episodes import Transition
 
 _FRAMES_A_SECOND = 60
@@ -71,7 +72,7 @@ class Options:
         return cls(**arguments)
 
 
-class AtariCopies:
+class AtariCopies(Copies):
     """Copies of a game, stepped in ALE's own threads.
 
     A seed decides each game. But to take a seed ALE reloads the cartridge, which is as slow as hundreds of
@@ -237,7 +238,7 @@ class AtariGame(gymnasium.Env[Any, Any]):
         self._painter = None
 
 
-class SeparateGames:
+class SeparateGames(Copies):
     """Copies for evaluation, each with a thread. One that is given a seed outside `seeds` stops playing."""
 
     seeds_each_episode = True

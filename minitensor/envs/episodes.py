@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import copy
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from minitensor.envs.global_random import PrivateGenerators, usage_of
 from minitensor.envs.make import Env
-from minitensor.envs.outcome import Episode, success_in
 from minitensor.processes.plain_data import kept
 
 # Evaluation seeds count up from 0, and training's lie above them all. Both fit a C int.
@@ -67,11 +64,13 @@ def _check_types(reward: Any, terminated: Any, truncated: Any, info: Any) -> Non
         raise TypeError(f"the environment's step() must return a dict as info, if only {{}}; got {info!r}")
 
 
-def first_observation(env: Env, seed: int) -> Any:
+def begin_episode(env: Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
+    """The first observation, and its info."""
     start = env.reset(seed=seed)
     if not isinstance(start, tuple) or len(start) != 2:
         raise TypeError("the environment's reset() must return (observation, info), as Gymnasium specifies")
-    return owned(start[0])
+    observation, info = start
+    return owned(observation), info if isinstance(info, Mapping) else {}
 
 
 def take_step(env: Env, observation: Any, action: Any) -> Transition:
@@ -92,18 +91,3 @@ def take_step(env: Env, observation: Any, action: Any) -> Transition:
     return Transition(
         observation, action, float(reward), next_observation, bool(terminated), bool(truncated), info
     )
-
-
-def play(env: Env, act: Callable[[Any], Any], seed: int) -> Iterator[tuple[Transition, Episode]]:
-    """Each step of one episode, with the episode's outcome so far."""
-    generators = PrivateGenerators(usage_of(env))
-    generators.seed(seed)
-    observation = generators.call(first_observation, env, seed)
-    total_reward = 0.0
-    for length in itertools.count(1):
-        step = generators.call(take_step, env, observation, act(observation))
-        total_reward += step.reward
-        yield step, Episode(total_reward, length, success_in(step.info))
-        if step.terminated or step.truncated:
-            return
-        observation = step.next_observation

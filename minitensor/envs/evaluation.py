@@ -5,11 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
-from gymnasium import spaces
 
 from minitensor.envs import make
 from minitensor.envs.atari import AtariGame, SeparateGames
@@ -21,9 +18,9 @@ from minitensor.envs.episodes import (
     EpisodesLostError,
 )
 from minitensor.envs.outcome import Episode, success_in
+from minitensor.envs.playing import Player
 from minitensor.envs.stalls import WatchedCopies, can_stall
 from minitensor.envs.vector import as_copies
-from minitensor.spaces.observations import Observations
 
 _SHORT_TIME_LIMIT = 1000  # steps that an evaluation may wait for an episode to end, without a warning
 
@@ -67,17 +64,8 @@ def _evaluate(
     # Only a backstop, since a vector environment's spec may not have the limit that its copies use.
     limit = max(make.time_limit(env), LONGEST_UNLIMITED_EPISODE)
     copies = _copies_for(env, range(first_seed, first_seed + episodes))
-    observation_space = make.spaces(env)[0]
-    layout = Observations.of(observation_space)
+    player = Player(policy, env, copies)
     count = len(copies.observations)
-
-    def choose_actions() -> Sequence[Any]:
-        if count == 1:
-            return [policy(copies.observations[0])]
-        if isinstance(observation_space, spaces.Box) and observation_space.dtype == np.uint8:
-            return list(policy(np.stack(copies.observations)))  # frames need no trip through float32
-        batch = layout.decode(layout.encode_each(copies.observations))
-        return list(policy(batch))
 
     outcomes: dict[int, Episode] = {}
     numbers = list(range(count))  # copy c plays the episodes c, c + count, and so on
@@ -92,7 +80,8 @@ def _evaluate(
             lengths[index] = 0
         to_reset = set()
 
-        for index, step in enumerate(copies.step(choose_actions())):
+        beginners = [index for index in range(count) if not lengths[index]]
+        for index, step in enumerate(copies.step(player.choose_actions(beginners))):
             if step is None:
                 continue
             if not math.isfinite(step.reward):

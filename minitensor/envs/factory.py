@@ -41,10 +41,12 @@ class EnvFactory(NamedTuple):
             raise ValueError(f"workers={workers} needs fork(), which this system lacks: use workers=0")
 
     @contextlib.contextmanager
-    def copies(self, count: int, seeds: Sequence[int] | None = None) -> Iterator[Copies]:
+    def copies(
+        self, count: int, seeds: Sequence[int] | None = None, has_masks: bool = False
+    ) -> Iterator[Copies]:
         """`seeds` are those of `construction_seeds`, one for each copy."""
         if isinstance(self.env, PreprocessedEnv):
-            with self._replace(env=self.env.env).copies(count, seeds) as raw:
+            with self._replace(env=self.env.env).copies(count, seeds, has_masks) as raw:
                 yield PreprocessedCopies(raw, self.env.preprocess)
             return
         if isinstance(self.source, str) and isinstance(self.env, AtariGame):
@@ -52,7 +54,7 @@ class EnvFactory(NamedTuple):
             with contextlib.closing(self.env.copies(count, threads)) as games:
                 yield games
             return
-        if make.is_address(self.source):
+        if make.is_address(self.source) and not has_masks:  # a batch's reset gives no infos
             from minitensor.envs.remote.client import RemoteCopies
 
             with contextlib.closing(RemoteCopies(cast(Any, self.env), count)) as remote:

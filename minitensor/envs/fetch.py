@@ -15,7 +15,8 @@ import numpy as np
 from gymnasium_robotics.utils.rotations import mat2euler
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs.episodes import Transition, first_observation, take_step
+from minitensor.envs.copies import Copies
+from minitensor.envs.episodes import Transition, begin_episode, take_step
 from minitensor.envs.make import AnyEnv
 
 _METRES_PER_ACTION = 0.05
@@ -35,7 +36,7 @@ def can_batch(env: Any) -> bool:
     try:
         batched = FetchCopies(env, 1)
         batched.reset({0: 0})
-        expected = first_observation(env, 0)
+        expected = begin_episode(env, 0)[0]
         for action in np.random.default_rng(0).uniform(-1, 1, (5, 4)).astype(np.float32):
             batched.step([action])
             expected = take_step(env, expected, action).next_observation
@@ -45,7 +46,7 @@ def can_batch(env: Any) -> bool:
     return all(np.array_equal(observation.get(key), part) for key, part in expected.items())
 
 
-class FetchCopies:
+class FetchCopies(Copies):
     seeds_each_episode = True
 
     def __init__(self, env: AnyEnv, count: int) -> None:
@@ -75,7 +76,7 @@ class FetchCopies:
 
     def reset(self, seeds: Mapping[int, int]) -> None:
         for index, seed in seeds.items():
-            self.observations[index] = first_observation(self._envs[index], seed)
+            self.observations[index], _ = begin_episode(self._envs[index], seed)
             self._lengths[index] = 0
 
     def step(self, actions: Sequence[Any]) -> list[Transition]:

@@ -18,8 +18,9 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from minitensor.checks import unknown
-from minitensor.envs import global_random, wrappers
+from minitensor.envs import global_random, sb3, wrappers
 from minitensor.envs.symmetries import Symmetry, fetch_mirrors
+from minitensor.spaces.observations import is_a
 from minitensor.tasks import TensorEnv
 
 Env = gymnasium.Env[Any, Any]
@@ -70,11 +71,16 @@ def action_space(env: AnyEnv) -> Any:
 def statistics_wrappers(env: AnyEnv, single: AnyEnv) -> dict[str, str]:
     """The wrappers with running statistics, around `env` or its copy `single`, and what each one scales."""
     layers = [*wrappers.wrappers_of(env), *wrappers.wrappers_of(single)]
-    return {
+    found = {
         type(layer).__name__: wrappers.scaled_by(layer)
         for layer in layers
         if wrappers.keeps_statistics(layer)
     }
+    if isinstance(env, sb3.VecEnvAdapter):
+        for layer in env.vec_wrappers():
+            if is_a(layer, "VecNormalize") and (layer.norm_obs or layer.norm_reward):
+                found["VecNormalize"] = "observations" if layer.norm_obs else "rewards"
+    return found
 
 
 def fixed_copies(source: EnvSource, env: AnyEnv) -> int | None:
@@ -246,7 +252,7 @@ def opened(source: EnvSource, arguments: Mapping[str, Any], seed: int | None = N
         )
     try:
         with global_random.seeded(seed):
-            env = factory(**arguments)
+            env: AnyEnv = sb3.adapted(factory(**arguments))
     except (TypeError, ImportError, gymnasium.error.Error) as error:
         raise ValueError(f"cannot make the environment {name_of(source) or source!r}: {error}") from error
     if not is_made(env):

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorWrapper
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from minitensor.envs import make
-from minitensor.envs.copies import Copies
+from minitensor.envs.copies import Copies, Info
 from minitensor.envs.episodes import Transition
 from minitensor.envs.preprocessing import ImageSteps, Preprocessing
 
@@ -117,6 +117,10 @@ class PreprocessedCopies:
         self.envs = raw.envs
         self.seeds_each_episode = raw.seeds_each_episode
         self.observations: list[Any] = [None] * len(raw.observations)
+
+    @property
+    def infos(self) -> Sequence[Info | None]:
+        return self._raw.infos
 
     def reset(self, seeds: Mapping[int, int]) -> None:
         self._raw.reset(seeds)

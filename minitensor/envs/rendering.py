@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs.episodes import play
 from minitensor.envs.make import Env
+from minitensor.envs.playing import play
 from minitensor.envs.stalls import unstalled
 
 _TRIAL = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8).render()"

@@ -50,10 +50,16 @@ class Watchdog:
 class WatchedPolicy:
     """For one game at a time: `reset` begins another."""
 
+    has_memory = True
+
     def __init__(self, policy: Callable[[Any], Any], env: make.AnyEnv) -> None:
         self._policy = policy
         self._watchdog = Watchdog(env)
-        self.reset = self._watchdog.reset
+
+    def reset(self) -> None:
+        self._watchdog.reset()
+        if hasattr(self._policy, "reset"):
+            self._policy.reset()
 
     def __call__(self, observation: Any) -> Any:
         return self._watchdog.action(observation, self._policy(observation))
@@ -63,7 +69,7 @@ def unstalled(policy: Callable[[Any], Any], env: make.AnyEnv) -> Callable[[Any],
     return WatchedPolicy(policy, env) if can_stall(env) else policy
 
 
-class WatchedCopies:
+class WatchedCopies(Copies):
     """A game that FIRE does not help is cut off, and keeps the score that it has."""
 
     def __init__(self, copies: Copies, env: make.AnyEnv) -> None:

@@ -65,6 +65,9 @@ class StepWriter:
         step.infos = [info]
         step["observation"] = schema.observations.encode_one(observation)
         step["next_observation"] = schema.observations.encode_one(next_observation)
+        if (layout := schema.observations).has_own_mask:
+            step["observation"][:, layout.mask] = layout.own_mask(observation)
+            step["next_observation"][:, layout.mask] = layout.own_mask(next_observation)
         if images := schema.observations.images:
             images.encode_into([observation], step["pixels"])
             images.encode_into([next_observation], step["next_pixels"])

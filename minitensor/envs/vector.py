@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
-from minitensor.envs.copies import Copies, SeparateCopies
+from minitensor.envs.copies import Copies, Info, SeparateCopies
 from minitensor.envs.episodes import Transition, owned
 from minitensor.envs.global_random import PrivateGenerators, usage_of
 from minitensor.envs.make import VectorEnv, autoreset_mode, is_vector
@@ -36,6 +36,15 @@ def _info_of(infos: Any, index: int) -> dict[str, Any]:
         elif np.ndim(values):
             info[key] = values[index]
     return info
+
+
+def _stacked(actions: Sequence[Any]) -> Any:
+    """Each copy's action, as one action whose arrays have a row for each copy."""
+    if isinstance(actions[0], dict):
+        return {key: _stacked([action[key] for action in actions]) for key in actions[0]}
+    if isinstance(actions[0], tuple):
+        return tuple(map(_stacked, zip(*actions, strict=True)))
+    return np.array(actions)
 
 
 def as_copies(env: Any) -> Copies:
@@ -62,6 +71,7 @@ class VectorCopies:
                 os.setpgid(process.pid, process.pid)
         self.seeds_each_episode = type(env) is AsyncVectorEnv  # others may refuse a reset_mask, or ignore it
         self.observations: list[Any] = [None] * env.num_envs
+        self.infos: list[Info | None] = [{} for _ in range(env.num_envs)]
         self._resets_next = np.zeros(env.num_envs, bool)  # the copies whose next step only resets them
         self._generators = PrivateGenerators(usage_of(env))
 
@@ -79,25 +89,28 @@ class VectorCopies:
             reset = functools.partial(self._env.reset, seed=seed, options=options)
         else:
             return  # it has reset itself, or will in its next step
-        batch, _ = self._generators.call(reset)
+        batch, infos = self._generators.call(reset)
         starts = self._split(batch)
         for index in seeds:
             self.observations[index] = starts[index]
+            self.infos[index] = _info_of(infos, index)
             self._resets_next[index] = False
 
     def step(self, actions: Sequence[Any]) -> list[Transition | None]:
         batch, rewards, terminated, truncated, infos = self._generators.call(
-            self._env.step, np.array(actions)
+            self._env.step, _stacked(actions)
         )
         ended = np.logical_or(terminated, truncated)
         previous = self.observations
         self.observations = self._split(batch)
         steps: list[Transition | None] = []
         for index, next_observation in enumerate(self.observations):
+            info = _info_of(infos, index)
+            only_resets_next = ended[index] and self._mode is AutoresetMode.NEXT_STEP
+            self.infos[index] = None if only_resets_next else info
             if self._resets_next[index]:
                 steps.append(None)
                 continue
-            info = _info_of(infos, index)
             if ended[index] and self._mode is AutoresetMode.SAME_STEP:
                 # The observation begins the next episode, and this episode's last one is in the info.
                 if "final_obs" not in info:

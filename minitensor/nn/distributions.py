@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 
-from minitensor.functions import arange, concat, exp, log, tanh
+from minitensor.functions import arange, concat, exp, log, maximum, tanh
 from minitensor.random import rand, randn
 from minitensor.tensor import Tensor
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+_LEAST_DRAW = 1e-30  # a draw of 0 would give a score of −∞, below that of a masked choice
 _LOG_STD_RANGE = -10.0, 2.0  # of a squashed Gaussian, whose network could otherwise overflow it
 
 
@@ -75,7 +76,8 @@ class Categorical:
 
     def sample(self) -> Tensor:
         """One action for each row, by the Gumbel-max trick."""
-        noisy = self._scores - log(-log(rand(self.p.shape, dtype=self.p.dtype)))
+        uniform = maximum(rand(self.p.shape, dtype=self.p.dtype), _LEAST_DRAW)
+        noisy = self._scores - log(-log(uniform))
         action = noisy.argmax(axis=2).astype(noisy.dtype)
         # argmax hides a NaN logit. Adding 0 × the logits passes it on, so that divergence is noticed.
         return action + 0 * self._scores.sum(axis=2)
@@ -108,6 +110,49 @@ class Categorical:
         """The Fisher matrix, diag(p) − p pᵀ, times `change`."""
         weighted = self.p * change.reshape(self.p.shape)
         return (weighted - self.p * weighted.sum(axis=2, keepdims=True)).reshape(change.shape)
+
+
+class Mixed:
+    """A `Gaussian` for an action's first elements, and an independent `Categorical` for the rest.
+
+    The output is the means, then the logits, then the log stds.
+    """
+
+    def __init__(self, gaussian: Gaussian, categorical: Categorical) -> None:
+        self.gaussian = gaussian
+        self.categorical = categorical
+        self._means = gaussian.mean.shape[1]
+
+    def _in_output_order(self, of_gaussian: Tensor, of_categorical: Tensor) -> Tensor:
+        of_means, of_log_stds = _halves(of_gaussian)
+        return concat([of_means, of_categorical, of_log_stds], axis=1)
+
+    def sample(self) -> Tensor:
+        return concat([self.gaussian.sample(), self.categorical.sample()], axis=1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        numbers, choices = action[:, : self._means], action[:, self._means :]
+        return self.gaussian.log_prob(numbers) + self.categorical.log_prob(choices)
+
+    def entropy(self) -> Tensor:
+        return self.gaussian.entropy() + self.categorical.entropy()
+
+    def gradient(self, action: Tensor, d_log_prob: Tensor, d_entropy: float | Tensor = 0) -> Tensor:
+        numbers, choices = action[:, : self._means], action[:, self._means :]
+        return self._in_output_order(
+            self.gaussian.gradient(numbers, d_log_prob, d_entropy),
+            self.categorical.gradient(choices, d_log_prob, d_entropy),
+        )
+
+    def divergence_from(self, old: Mixed) -> Tensor:
+        return self.gaussian.divergence_from(old.gaussian) + self.categorical.divergence_from(old.categorical)
+
+    def fisher_product(self, change: Tensor) -> Tensor:
+        means = self._means
+        return self._in_output_order(
+            self.gaussian.fisher_product(concat([change[:, :means], change[:, -means:]], axis=1)),
+            self.categorical.fisher_product(change[:, means:-means]),
+        )
 
 
 class SquashedSample:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minitensor.functions import sigmoid, stack, tanh, where
-from minitensor.nn.recurrent_stack import Recurrent, State, Sweep, Weights
+from minitensor.nn.recurrent_stack import Recurrent, Resets, State, Sweep, Weights
 from minitensor.nn.windows import empty_beside
 from minitensor.tensor import Tensor, apply
 
@@ -37,7 +37,7 @@ class GRU(Recurrent):
     gate_count = 3
     state_names = ("h",)
 
-    def sweep(self, weights: Weights, x: Tensor, state: State, resets: Tensor | None) -> tuple[Sweep, State]:
+    def sweep(self, weights: Weights, x: Tensor, state: State, resets: Resets | None) -> tuple[Sweep, State]:
         (h,) = state
         a = _project(x, weights.weight_ih.T, weights.bias_ih)  # (T, N, 3H)
         weight_hh = _transposed(weights.weight_hh, len(x))
@@ -111,7 +111,7 @@ class LSTM(Recurrent):
     gate_count = 4
     state_names = ("h", "c")
 
-    def sweep(self, weights: Weights, x: Tensor, state: State, resets: Tensor | None) -> tuple[Sweep, State]:
+    def sweep(self, weights: Weights, x: Tensor, state: State, resets: Resets | None) -> tuple[Sweep, State]:
         h, c = state
         bias = None if weights.bias_ih is None else weights.bias_ih + weights.bias_hh
         from_input = _project(x, weights.weight_ih.T, bias)  # (T, N, 4H)
@@ -120,7 +120,7 @@ class LSTM(Recurrent):
         steps = []
         for t in range(len(x)):
             h = _reset(h, resets, t)
-            c_before = _reset(c, resets, t)
+            c_before = _reset(c, resets, t, part=1)
             a_i, a_f, a_g, a_o = _gates(h @ weight_hh + from_input[t], 4)
             i = sigmoid(a_i)  # the input gate
             f = sigmoid(a_f)  # the forget gate
@@ -189,12 +189,14 @@ def _gates(values: Tensor, count: int) -> list[Tensor]:
     return [values[:, gate * width : (gate + 1) * width] for gate in range(count)]
 
 
-def _reset(state: Tensor, resets: Tensor | None, t: int | slice) -> Tensor:
-    """Zero the rows whose sequence starts anew at step t. Multiplying by 0 would let a NaN through."""
-    return state if resets is None else where(resets[t], 0, state)
+def _reset(state: Tensor, resets: Resets | None, t: int | slice, part: int = 0) -> Tensor:
+    """Replace the rows whose sequence starts anew at step t. Multiplying by 0 would let a NaN through."""
+    if resets is None:
+        return state
+    return where(resets.flags[t], 0 if resets.states is None else resets.states[part][t], state)
 
 
-def _passed_back(gradient: Tensor, resets: Tensor | None, t: int) -> Tensor:
+def _passed_back(gradient: Tensor, resets: Resets | None, t: int) -> Tensor:
     """What the step before t gets of a state's gradient.
 
     A vanishing gradient would turn into denormals, which slow a CPU severalfold. So every few steps, values
@@ -203,7 +205,7 @@ def _passed_back(gradient: Tensor, resets: Tensor | None, t: int) -> Tensor:
     if t % _FLUSH_EVERY == _FLUSH_EVERY - 1:
         limits = np.finfo(gradient.dtype)
         gradient = where(abs(gradient) < float(limits.tiny / limits.eps**2), 0, gradient)
-    return _reset(gradient, resets, t)
+    return gradient if resets is None else where(resets.flags[t], 0, gradient)
 
 
 def _hidden_before(sweep: Sweep) -> Tensor:

@@ -32,11 +32,18 @@ class Weights(NamedTuple):
     bias_hh: Parameter | None
 
 
+class Resets(NamedTuple):
+    """Where a sequence starts anew, and from which state. No gradient passes back from there."""
+
+    flags: Tensor  # (T, N, 1)
+    states: State | None = None  # each part is (T, N, H). None stands for zeros
+
+
 class Sweep(NamedTuple):
     """What a sweep keeps for its backward pass, in the order in which it took the steps."""
 
     x: Tensor  # (T, N, F)
-    resets: Tensor | None  # (T, N, 1)
+    resets: Resets | None
     hidden: Tensor  # (T + 1, N, H): the initial h, then each step's
     steps: list[Any]  # each step's gates
 
@@ -86,7 +93,7 @@ class Recurrent(Layer):
             for name, shape in zip(self._parameter_names(at), shapes, strict=False):
                 setattr(self, name, Parameter((2 * rand(*shape, dtype=dtype) - 1) * bound, dtype))
 
-    def sweep(self, weights: Weights, x: Tensor, state: State, resets: Tensor | None) -> tuple[Sweep, State]:
+    def sweep(self, weights: Weights, x: Tensor, state: State, resets: Resets | None) -> tuple[Sweep, State]:
         """Run over x (T, N, F) from a state of (N, H) tensors. Returns what it kept, and the final state."""
         raise NotImplementedError
 
@@ -131,7 +138,7 @@ class Recurrent(Layer):
                 at = layer * self._directions + direction
                 ordered = _in_order(x, direction)
                 sweep, end = self.sweep(
-                    self._weights(at), ordered, initial[at], _boundaries(resets, direction)
+                    self.sweep_weights(at), ordered, initial[at], _boundaries(resets, direction)
                 )
                 self._sweeps.append(sweep)
                 final.append(end)
@@ -173,7 +180,7 @@ class Recurrent(Layer):
                 columns = slice(direction * self.hidden_size, (direction + 1) * self.hidden_size)
                 own = None if dy is None else _in_order(dy[:, :, columns], direction)
                 dx, d_states[at] = self.sweep_gradient(
-                    self._weights(at), self._sweeps[at], own, d_states[at], parameters
+                    self.sweep_weights(at), self._sweeps[at], own, d_states[at], parameters
                 )
                 dxs.append(_in_order(dx, direction))
             dy = sum(dxs[1:], dxs[0])  # both directions read the same input
@@ -190,7 +197,7 @@ class Recurrent(Layer):
         layer, direction = divmod(at, self._directions)
         return [f"{kind}_l{layer}{'_reverse' if direction else ''}" for kind in Weights._fields]
 
-    def _weights(self, at: int) -> Weights:
+    def sweep_weights(self, at: int) -> Weights:
         found: list[Any] = [getattr(self, name, None) for name in self._parameter_names(at)]
         return Weights(*found)
 
@@ -288,11 +295,11 @@ def _in_order(sequence: Tensor, direction: int) -> Tensor:
     return sequence[::-1] if direction else sequence
 
 
-def _boundaries(resets: Tensor | None, direction: int) -> Tensor | None:
+def _boundaries(resets: Tensor | None, direction: int) -> Resets | None:
     """A reset at step t parts it from step t − 1. Going backwards, it therefore comes before step t − 1."""
-    if resets is None or not direction:
-        return resets
-    return concat([zeros_like(resets[:1]), resets[:0:-1]])
+    if resets is None:
+        return None
+    return Resets(concat([zeros_like(resets[:1]), resets[:0:-1]]) if direction else resets)
 
 
 def _side_by_side(directions: Sequence[Tensor]) -> Tensor:

@@ -12,7 +12,7 @@ from minitensor.backends.dtypes import INT64, UINT8, DType
 from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op, Operand
 from minitensor.policy.trace import Trace, constant, flat, is_variable, is_whole, overwrites, values, variable
-from minitensor.spaces.actions import Actions
+from minitensor.spaces.actions import Actions, parts_of
 from minitensor.spaces.observations import Observations
 
 MOST_OPS = 100_000
@@ -80,7 +80,9 @@ def check_spaces(observations: Observations, actions: Actions, constants: state.
         _require(
             is_sound and min([*leaf.shape, *leaf.categories], default=0) >= 0, f"{leaf.name} is malformed"
         )
-    _require(actions.dtype.kind in "fiub", "its actions are not numbers")
+    _require(
+        all(part.actions.dtype.kind in "fiub" for part in parts_of(actions)), "its actions are not numbers"
+    )
 
 
 def _require(condition: object, fault: str) -> None:

@@ -19,13 +19,16 @@ from minitensor.rl.algorithms.ppo import PPO
 from minitensor.rl.algorithms.reinforce import REINFORCE
 from minitensor.rl.algorithms.sac import SAC
 from minitensor.rl.algorithms.td3 import TD3
+from minitensor.rl.algorithms.tqc import TQC
 from minitensor.rl.algorithms.trpo import TRPO
 from minitensor.rl.batch import Batch
+from minitensor.rl.callbacks import Callback
 from minitensor.rl.losses import gae
 from minitensor.rl.off_policy import OffPolicyAgent
 from minitensor.rl.on_policy import OnPolicyAgent
 from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.replay.ring import Replay
+from minitensor.rl.sb3_models import from_sb3
 
 if TYPE_CHECKING:
     from minitensor.datasets.recorder import record
@@ -45,10 +48,12 @@ __all__ = [
     "REINFORCE",
     "SAC",
     "TD3",
+    "TQC",
     "TRPO",
     "Actor",
     "Agent",
     "Batch",
+    "Callback",
     "Categorical",
     "Gaussian",
     "HindsightReplay",
@@ -59,6 +64,7 @@ __all__ = [
     "Replay",
     "Run",
     "Trainer",
+    "from_sb3",
     "gae",
     "record",
     "setting",

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import inspect
 import math
 import warnings
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -20,52 +20,39 @@ from minitensor import state
 from minitensor.backends import selection
 from minitensor.backends.base import Backend
 from minitensor.backends.dtypes import Array
-from minitensor.config.encoder import EncoderSettings
 from minitensor.config.live import LiveSettings, changed, tunable_names
-from minitensor.config.settings import Settings, check_names, setting
+from minitensor.config.schedule import is_schedule, schedules_in
+from minitensor.config.settings import Settings, check_names
 from minitensor.datasets.demonstrations import read_steps
 from minitensor.envs.steps import StepWriter
-from minitensor.functions import zeros, zeros_like
-from minitensor.nn.activations import ACTIVATION_NAMES
-from minitensor.nn.bookkeeping import reporting_input_gradients
+from minitensor.functions import zeros
 from minitensor.nn.layer import Layer
-from minitensor.nn.sequential import MLP
-from minitensor.nn.tangents import Moves
+from minitensor.nn.sequential import MLP, Sequential
 from minitensor.optim.adam import Adam
 from minitensor.optim.clipping import clip_grad_norm
-from minitensor.optim.groups import ParameterGroup, Params
+from minitensor.optim.groups import Params
 from minitensor.optim.optimizer import Optimizer
 from minitensor.parameter import Parameter
 from minitensor.policy.policy import Policy
 from minitensor.random import drawing_from, new_stream, randint
-from minitensor.rl.actor import Actor
+from minitensor.rl.actor import Actor, policy_of
+from minitensor.rl.agent_settings import AgentSettings
 from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.encoder import Encoder, ImageEncoder
 from minitensor.rl.encoder_pass import EncoderPass
-from minitensor.rl.networks import Network, checked_network, takes
+from minitensor.rl.input_layout import lay_out
+from minitensor.rl.networks import ActionOutput, Network, Without, checked_network
+from minitensor.rl.rates import LearningRates, value_of
+from minitensor.rl.recurrent import RecurrentEncoder
 from minitensor.rl.shard import current_shard
 from minitensor.rl.weights import copied_to, is_running_statistic, tensors_of
 from minitensor.spaces.actions import actions_of
+from minitensor.spaces.masks import given_or_own
+from minitensor.spaces.memory import Memory
 from minitensor.spaces.normalizer import NetworkInput
-from minitensor.spaces.observations import Observations
+from minitensor.spaces.observations import MASK_KEY, Observations
 from minitensor.spaces.schema import Schema, Steps
 from minitensor.tensor import Tensor
-
-_DECAY_STAIRS = 500  # setting a learning rate costs as much as a small update, so it falls in stairs
-_LAST_LR_SHARE = 0.02  # not 0, so that a run which is made longer still learns
-
-
-@dataclass(frozen=True)
-class AgentSettings(EncoderSettings):
-    gamma: float = setting(0.99, "discount for each step", "[0, 1)", tunable=True)
-    hidden: tuple[int, ...] = setting((128, 128), "widths of the hidden layers in each network", 1)
-    activation: str = setting("relu", "of the hidden layers", ACTIVATION_NAMES)
-    layer_norm: bool = setting(False, "put a LayerNorm in each hidden layer")
-    decay_steps: int = setting(0, "if not 0, learning rates fall to 2% of themselves over this many steps", 0)
-    normalize_inputs: bool = setting(True, "shift and scale each input by its running mean and deviation")
-    input_clip: float = setting(5.0, "normalised inputs are clipped to this many deviations", "(0, inf)")
-    min_std: float = setting(1e-4, "least standard deviation that an input is divided by", "(0, inf)")
-    relative_goal: bool = setting(True, "also give the networks the desired minus the achieved goal")
 
 
 class Task(NamedTuple):
@@ -104,6 +91,7 @@ class Agent(ABC):
     replay_defaults: ClassVar[Mapping[str, Any]] = {}  # where they differ from `Replay`'s own
     preset_tables: ClassVar[tuple[str, ...]] = ()
     needs_steps: ClassVar[bool] = True  # false if it learns from a dataset alone
+    squashes_actions: ClassVar[bool] = False  # whether a tanh follows its actor, or only clipping
     stores_raw_actions: ClassVar[bool] = False  # as the actor drew them, before they were clipped
     adam_options: ClassVar[dict[str, Any]] = {}  # of its optimisers, the image encoder's among them
     counter_names: ClassVar[tuple[str, ...]] = ("steps", "updates")
@@ -137,7 +125,9 @@ class Agent(ABC):
                 f"{name} needs {' or '.join(self.action_spaces)} actions, and the action space is "
                 f"{action_space!r}. PPO takes it"
             )
-        observations = self._lay_out(observation_space, [actor, critic], encoder)
+        observations = lay_out(observation_space, self.actions, self.settings, [actor, critic], encoder)
+        if Observations.of(observation_space, self.settings.images).images and not observations.images:
+            self._settings.update(dataclasses.replace(self.settings, images="off"))
         self.schema = Schema(observations, self.actions, self.extras, self.info_keys)
         self.step_writer = StepWriter(self.schema)
         clip = self.settings.input_clip if self.settings.normalize_inputs else float(np.finfo(np.float32).max)
@@ -145,10 +135,13 @@ class Agent(ABC):
             observations, clip, self.settings.min_std, self.settings.relative_goal
         )
         self.input_size = self.input_normalizer.width
-        """The width of an observation as networks see it: any images' features, then the normalised rest."""
+        """The width of an observation as networks see it: any features, then the normalised vectors."""
         self.image_encoder: ImageEncoder | None = None
         """The network that turns the observation's images into features, or None if it has no images."""
-        self._encoder_pass: EncoderPass | None = None  # while `learn` runs
+        self.image_optimizer: Optimizer | None = None
+        self.image_pass: EncoderPass | None = None  # while `learn` runs
+        self.recurrent_encoder: RecurrentEncoder | None = None
+        self.recurrent_optimizer: Optimizer | None = None
         self.action_size = self.schema.actions.width
         """The width of an action. Box actions lie in [−1, 1], and others are indices from 0."""
 
@@ -160,17 +153,24 @@ class Agent(ABC):
         self.dataset_digest = ""  # tells its demonstrations from others, if it has any
         self.last_choice = np.zeros((0, 0), np.float32)  # the actor's output in the latest `act`
         self._metrics = zeros(len(self.metric_names))
-        self._rates: list[tuple[ParameterGroup, str | float]] = []  # each group's rate before any decay
-        self._lr_share = math.nan  # of those rates, as last set
+        self._rates = LearningRates()
+        self._schedules = schedules_in(self.settings)
+        self._acting_memory = Memory(observations.memory_width)  # between calls of `act`
+        self._observed_memory = Memory(observations.memory_width)  # and of `observe`
+        self._last_mask: Array | None = None  # that `act` was given
+        self._has_actor = False  # whether `network` has made one
 
         networks = {role: net for role, net in (("actor", actor), ("critic", critic)) if net is not None}
         self._check_roles(networks)
         earlier_attributes = set(vars(self))
         with self.own_context():
-            if observations.images:
-                self._build_encoder(ImageEncoder(observations.images, self.settings, encoder))
+            self._build_encoders(encoder)
             self._make_storage()
             self.build(**networks)
+            if observations.privileged_leaves and not self._has_actor:
+                raise ValueError(
+                    f'privileged needs an actor that {name} makes with self.network("actor", ...)'
+                )
             self._actor = self.make_actor()
             self._actor.reseed(randint(2**53).item())
         self._built_attributes = vars(self).keys() - earlier_attributes
@@ -178,25 +178,6 @@ class Agent(ABC):
         self._batch_norm_statistics = [tensors[name] for name in tensors if is_running_statistic(name)]
         self.behavior = self._actor
         """The `Actor` that explores. It may be a copy on another backend."""
-
-    def _lay_out(
-        self, space: Any, networks: Sequence[Network | None], encoder: Encoder | None
-    ) -> Observations:
-        """Images are flattened for a user's network that was built for the flattened observation."""
-        observations = Observations.of(space, self.settings.images)
-        if encoder is not None and not observations.images:
-            raise ValueError(
-                f"an encoder was given, but with images={self.settings.images!r} there is no image in "
-                f"{observations.summary()}. Set images to 'channels_first' or 'channels_last'"
-            )
-        if encoder is not None or not observations.images or self.settings.images != "auto":
-            return observations
-        flattened = Observations.of(space)
-        width = NetworkInput(flattened, 1, 1, self.settings.relative_goal).width
-        if any(takes(network, width) or takes(network, width + self.actions.width) for network in networks):
-            self._settings.update(dataclasses.replace(self.settings, images="off"))
-            return flattened
-        return observations
 
     def _check_roles(self, networks: Mapping[str, Network]) -> None:
         for role in networks:
@@ -228,21 +209,36 @@ class Agent(ABC):
 
     # What it can use for that
 
-    def mlp(self, inputs: int, outputs: int) -> MLP:
+    def mlp(self, inputs: int, outputs: int, hidden: Sequence[int] | None = None) -> MLP:
         """A network with the layers that the settings `hidden`, `activation` and `layer_norm` describe."""
-        sizes = [inputs, *self.settings.hidden, outputs]
+        sizes = [inputs, *(self.settings.hidden if hidden is None else hidden), outputs]
         return MLP(sizes, self.settings.activation, layer_norm=self.settings.layer_norm)
 
     def network(self, role: str, given: Network | None, inputs: int, outputs: int) -> Layer:
-        """The user's network for `role`, built if need be and checked; or an `mlp` if they gave none."""
-        return checked_network(role, self.mlp if given is None else given, inputs, outputs)
+        """The user's network for `role`, built if need be and checked; or an `mlp` if they gave none.
+
+        A "critic" follows the setting `critic_hidden`. An "actor" never sees the `privileged` keys.
+        """
+        if given is None:
+            hidden = getattr(self.settings, "critic_hidden", ()) if role == "critic" else ()
+            given = functools.partial(self.mlp, hidden=hidden) if hidden else self.mlp
+        if role != "actor":
+            return checked_network(role, given, inputs, outputs)
+        self._has_actor = True
+        features = self.input_size - self.input_normalizer.width
+        privileged = self.input_normalizer.privileged
+        unseen = slice(features + privileged.start, features + privileged.stop)
+        layers = [checked_network(role, given, inputs - (unseen.stop - unseen.start), outputs)]
+        if unseen.stop > unseen.start:
+            layers.insert(0, Without(unseen))
+        if self.settings.action_output == ("clip" if self.squashes_actions else "tanh"):
+            layers.append(ActionOutput(self.settings.action_output, self.schema.actions.box_width))
+        return Sequential(layers) if len(layers) > 1 else layers[0]
 
     def adam(self, parameters: Params, lr: str | float, **options: Any) -> Adam:
         """An optimiser that follows `decay_steps`. If `lr` names a setting, it also follows `retune`."""
-        optimizer = Adam(parameters, self._rate(lr), **options)
-        for group in optimizer.param_groups:
-            has_own_rate = group["lr"] != self._rate(lr)
-            self._rates.append((group, group["lr"] if has_own_rate else lr))
+        optimizer = Adam(parameters, value_of(lr, self.settings), **options)
+        self._rates.add(optimizer, lr, self.settings)
         return optimizer
 
     def apply_gradients(self, *optimizers: Optimizer, max_norm: float | None = None) -> None:
@@ -268,54 +264,26 @@ class Agent(ABC):
         with selection.using(self.own_backend), drawing_from(self._stream):
             yield
 
-    # Images
+    # The encoders, which its networks share
 
-    def _build_encoder(self, encoder: ImageEncoder) -> None:
-        self.image_encoder = encoder
-        self.input_size += encoder.width
-        if parameters := encoder.parameters():
-            self.image_optimizer = self.adam(parameters, "encoder_lr", **self.adam_options)
+    def _build_encoders(self, given: Encoder | None) -> None:
+        layout = self.schema.observations
+        if layout.images:
+            self.image_encoder = ImageEncoder(layout.images, self.settings, given)
+            self.input_size += self.image_encoder.width
+            if parameters := self.image_encoder.parameters():
+                self.image_optimizer = self.adam(parameters, "encoder_lr", **self.adam_options)
+        if layout.additions.state:
+            # It sees neither the privileged keys nor the goal, which hindsight may replace.
+            inputs = self.input_size - self.input_normalizer.width + self.input_normalizer.privileged.start
+            self.recurrent_encoder = RecurrentEncoder(inputs, self.settings)
+            self.input_size += self.recurrent_encoder.width
+            parameters = self.recurrent_encoder.parameters()
+            self.recurrent_optimizer = self.adam(parameters, "encoder_lr", **self.adam_options)
 
     def encoder_weight(self, network: Layer, inputs: Tensor) -> float:
-        """How much a network's loss counts in the image encoder's. With 0 it leaves the encoder alone."""
+        """How much a network's loss counts in the encoders'. With 0 it leaves them alone."""
         return 1.0
-
-    @contextmanager
-    def _training_encoder(
-        self, vectors: Tensor, pixels: Tensor | None, warns: bool = True
-    ) -> Iterator[Tensor]:
-        """Gives the observation for `learn`. Afterwards the encoder steps along its networks' gradients."""
-        if self.image_encoder is None or pixels is None:
-            yield vectors
-            return
-        self._encoder_pass = EncoderPass(self.image_encoder, pixels, vectors, self.encoder_weight)
-        try:
-            with reporting_input_gradients(self._encoder_pass.add_gradient):
-                yield self._encoder_pass.observation
-            if self.encoder_parameters() and self.compute_encoder_gradient():
-                max_norm = getattr(self.settings, "max_grad_norm", None)
-                self.apply_gradients(self.image_optimizer, max_norm=max_norm)
-            if warns and not self._encoder_pass.is_reached:
-                warnings.warn(
-                    f"the image encoder learns nothing from {type(self).__name__}.learn(): it trains no "
-                    "network whose input is batch.observation, alone or joined with other tensors",
-                    stacklevel=2,
-                )
-        finally:
-            self._encoder_pass = None
-
-    # An algorithm that steps the encoder itself, as TRPO does, uses these. They also work without images.
-
-    def encoder_parameters(self) -> list[Parameter]:
-        return self.image_encoder.parameters() if self.image_encoder else []
-
-    def compute_encoder_gradient(self) -> bool:
-        """Backpropagate the networks' input gradients so far. Returns whether there were any."""
-        return self._encoder_pass is not None and self._encoder_pass.compute_gradient()
-
-    def observation_tangent(self, observation: Tensor, moves: Moves) -> Tensor:
-        """How the batch's observation changes as the encoder's parameters move."""
-        return self._encoder_pass.tangent(moves) if self._encoder_pass else zeros_like(observation)
 
     # Settings
 
@@ -329,7 +297,7 @@ class Agent(ABC):
         retuned = changed(self.settings, settings)
         self._settings.update(settings)
         self._actor.settings = settings
-        self._set_learning_rates(retuned)
+        self._rates.set(settings, retuned)
 
     def retune(self, **changes: float) -> None:
         """Change tunable settings, such as `gamma` or a learning rate, from the next update on."""
@@ -339,39 +307,59 @@ class Agent(ABC):
             raise ValueError(
                 f"{name} is fixed once the agent is built. These can change: {', '.join(tunable)}"
             )
+        for name in filter(lambda name: is_schedule(changes[name]), changes):
+            raise TypeError(f"retune takes a number for {name}. A schedule is given when the run starts")
         self.settings = dataclasses.replace(self.settings, **changes)
-        self._set_learning_rates(changes)  # a loaded state may hold other rates than the settings do
+        self._rates.set(self.settings, changes)  # a loaded state may hold other rates than the settings do
 
-    def _set_learning_rates(self, names: Collection[str]) -> None:
-        share = 1 if math.isnan(self._lr_share) else self._lr_share
-        for group, lr in self._rates:
-            if lr in names:
-                group["lr"] = self._rate(lr) * share
+    def _follow_schedules(self, progress: int) -> None:
+        """Call it before each round of updates."""
+        due = {name: schedule.at(progress) for name, schedule in self._schedules.items()}
+        if changes := {name: value for name, value in due.items() if value != getattr(self.settings, name)}:
+            self.retune(**changes)
+        self._rates.follow(self.settings, progress)
 
-    def _rate(self, lr: str | float) -> float:
-        rate: float = getattr(self.settings, lr) if isinstance(lr, str) else lr
-        return rate
-
-    def _decay_learning_rates(self, progress: int) -> None:
-        decay_steps = self.settings.decay_steps
-        if not decay_steps:
-            return
-        stair = _DECAY_STAIRS * progress // decay_steps
-        share = max(1 - stair / _DECAY_STAIRS, _LAST_LR_SHARE)
-        if share != self._lr_share:
-            self._lr_share = share
-            for group, lr in self._rates:
-                group["lr"] = self._rate(lr) * share
+    @property
+    def _moves_normalizer(self) -> bool:
+        return bool(self.settings.normalize_inputs and not self.settings.warm_start)
 
     # Acting and observing
 
-    def act(self, observation: Any, explore: bool = True) -> Any:
-        """An action for the environment's own observation, or a batch of actions for a batch of them."""
-        vectors, pixels, batch = self.schema.observations.encode_rows(observation)
+    def act(self, observation: Any, explore: bool = True, *, mask: Any = None) -> Any:
+        """An action for the environment's own observation, or a batch of actions for a batch of them.
+
+        It obeys `mask`, or else any that the observation holds. An agent with memory remembers each call,
+        until `reset` or the end of an episode that it observes.
+        """
+        layout = self.schema.observations
+        vectors, pixels, batch = layout.encode_rows(observation)
+        if layout.added_width or mask is not None:
+            self._last_mask = self._add_mask(vectors, observation, mask)
+            vectors[:, layout.memory] = self._acting_memory.read(len(vectors))
+            if self._last_mask is not None and self.schema.actions.choices:
+                self.schema.actions.choices.check_mask(self._last_mask)
         self.behavior.epsilon = self.random_action_chance()
         self.last_choice = self.behavior(vectors, bool(explore), pixels=pixels)
+        if layout.memory_width:
+            self._acting_memory.rows = self.last_choice[:, -layout.memory_width :]
+            self.last_choice = self.last_choice[:, : -layout.memory_width]
         actions = self.last_choice[:, : self.action_size]
         return self.schema.actions.decode(actions.reshape(*batch, self.action_size))
+
+    def _add_mask(self, vectors: Array, observation: Any, mask: Any) -> Array | None:
+        layout = self.schema.observations
+        if not layout.additions.mask:
+            if mask is not None:
+                raise ValueError(f'a mask was given: build the {type(self).__name__} with masks="on"')
+            return None
+        rows = given_or_own(mask, observation, layout, len(vectors), layout.additions.mask)
+        if rows is not None:
+            vectors[:, layout.mask] = rows
+        return rows
+
+    def reset(self, rows: Any = None) -> None:
+        """Begin an episode for `act`, or in a batch, for those rows. It does nothing without memory."""
+        self._acting_memory.reset(rows)
 
     def random_action_chance(self) -> float | None:
         """The chance of a uniformly random action now, or None if the agent never takes one."""
@@ -382,17 +370,14 @@ class Agent(ABC):
         twin = copy.copy(self)
         actor = self.behavior.copy_to(backend)
         settings = copied_to(backend, self._settings)
-        vars(twin).update(behavior=actor, _actor=actor, _settings=settings, _rates=[])
+        vars(twin).update(behavior=actor, _actor=actor, _settings=settings, _rates=LearningRates())
         return twin
 
     def policy(self) -> Policy:
         """A copy of the deterministic policy as it is now, to call or to `save`."""
 
-        def act(vectors: Tensor, pixels: Tensor | None = None) -> Tensor:
-            return self._actor.act(vectors, False, None, pixels)
-
         with selection.using(self.own_backend):
-            return Policy.traced(self.schema.observations, self.schema.actions, act)
+            return policy_of(self._actor, self.schema)
 
     def observe(
         self,
@@ -404,11 +389,34 @@ class Agent(ABC):
         truncated: bool = False,
         info: Mapping[str, Any] | None = None,
     ) -> None:
-        """Store one step. The last step of an episode must be terminated or truncated."""
+        """Store one step. The last step of an episode must be terminated or truncated.
+
+        With masks, the step's is the one that `act` last had, and the next is `info["action_mask"]`, unless
+        the observations hold them.
+        """
         step = self.step_writer(observation, action, reward, next_observation, terminated, truncated, info)
         self.recall_choice(step.together(self.schema.actor_fields))
+        if self.schema.observations.added_width:
+            self._add_to_step(step, observation, next_observation, info or {})
+        if terminated or truncated:
+            self._acting_memory.reset()
         self.store_steps(step)
         self.steps += 1
+
+    def _add_to_step(self, step: Steps, observation: Any, following: Any, info: Mapping[str, Any]) -> None:
+        layout = self.schema.observations
+        if layout.additions.mask and not layout.has_own_mask:
+            self._add_mask(step["observation"], observation, self._last_mask)
+            self._add_mask(step["next_observation"], following, info.get(MASK_KEY))
+            self._last_mask = None
+        if layout.remembered_width:
+            if step["begins"].item():
+                self._observed_memory.reset()
+            step["observation"][:, layout.memory] = self._observed_memory.read(1)
+            chosen = self.behavior(step["observation"], False, pixels=step.get("pixels"))
+            self._observed_memory.rows = step["next_observation"][:, layout.memory] = chosen[
+                :, self.action_size :
+            ]
 
     def recall_choice(self, rows: Array) -> None:
         """Where rows hold the actions that `act` last returned, fill in what the actor gave with them."""
@@ -423,10 +431,12 @@ class Agent(ABC):
 
     def learn_from(self, dataset: state.PathLike) -> None:
         """Use a Minari dataset's episodes, by its folder or id, in every update from now on."""
+        if self.recurrent_encoder:
+            raise ValueError("demonstrations have no recurrent states: use the setting history for memory")
         steps = read_steps(dataset, Schema(self.schema.observations, self.schema.actions))
         with self.own_context():
             self._keep_demonstrations(steps)
-            if self.settings.normalize_inputs and not self.updates:
+            if self._moves_normalizer and not self.updates:
                 self.input_normalizer.update(Tensor(steps["observation"]))
         checksum = 0
         for table in steps.tables.values():
@@ -525,7 +535,7 @@ class Agent(ABC):
         state.restore(self.named_tensors() | counters, state_dict)
         for name, counter in counters.items():
             setattr(self, name, counter.item())
-        self._lr_share = math.nan
+        self._rates.forget()
 
     def checkpoint_arrays(self) -> state.StateDict:
         """The state dict under "agent", and all else that decides the next update."""

@@ -15,12 +15,17 @@ from minitensor.envs import make
 from minitensor.envs.episodes import construction_seed
 from minitensor.envs.factory import EnvFactory
 from minitensor.envs.goal_functions import goal_functions
+from minitensor.envs.masks import has_masks
 from minitensor.envs.preprocessing import Preprocessing
 from minitensor.envs.symmetries import Symmetry
 from minitensor.envs.wrappers import statistics_warning
 from minitensor.processes.ranks import Ranks
+from minitensor.rl import fine_tuning
 from minitensor.rl.agent import Agent, Task
 from minitensor.rl.configuration import Configuration, Plan
+from minitensor.rl.input_layout import additions_for
+from minitensor.rl.overrides import sees_only_observations
+from minitensor.rl.recurrent import state_width
 from minitensor.rl.runners.layout import choose_layout
 from minitensor.rl.runners.runner import Layout, Runner
 from minitensor.rl.runners.sync import own_settings
@@ -37,6 +42,7 @@ class Assembly(NamedTuple):
     saved: dict[str, Any]  # for settings.toml
     identity: Identity  # which a checkpoint must match
     statistics_wrappers: dict[str, str]  # that the saved policy does not include
+    eval_env: make.AnyEnv | None  # if it is apart from training's
 
 
 @contextlib.contextmanager
@@ -44,9 +50,17 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
     """In the block, the environment for evaluation is open."""
     source = given.required_env()
     seed = construction_seed(given.seed, 0)
-    with make.opened(source, given.arguments, seed) as raw, make.one_copy(raw) as single:
+    with contextlib.ExitStack() as stack:
+        raw = stack.enter_context(make.opened(source, given.arguments, seed))
+        single = stack.enter_context(make.one_copy(raw))
         plan = given.plan(raw, single)
-        env = Preprocessing.among(plan.values).wrap(raw)
+        preprocessing = Preprocessing.among(plan.values)
+        env = preprocessing.wrap(raw)
+        plan = _with_masks_settled(plan, env)
+        eval_env = None
+        if apart := given.evaluation_env():
+            eval_env = preprocessing.wrap(stack.enter_context(make.opened(*apart, seed)))
+            _check_same_spaces(env, eval_env)
         factory = EnvFactory(source, given.arguments, env)
         statistics = make.statistics_wrappers(raw, single)
         for wrapper, scaled in statistics.items():
@@ -56,6 +70,9 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
         runner_class, layout = choose_layout(plan.runner, plan.values, plan.named, factory, ranks, workers)
         _check_memory(plan._replace(values=layout.values), layout, factory, bool(networks))
         agent = _make_agent(plan, layout, runner_class.shard_of(layout), factory, single, networks)
+        spaces = resuming.describe_spaces(*make.spaces(env))
+        if given.init:
+            fine_tuning.take_networks(agent, given.init, spaces)
         _show_demonstrations(agent, given.demos, plan.env_name)
 
         saved = given.saved(agent.own_backend.name, plan, agent.settings)
@@ -64,9 +81,41 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
         settings |= {"algo": plan.algo, "environment": plan.env_name}
         if given.demos:
             settings["demonstrations"] = agent.dataset_digest
-        spaces = resuming.describe_spaces(*make.spaces(env))
         identity = Identity(settings, spaces, resuming.describe_spec(raw, single))
-        yield Assembly(plan, runner_class(agent, factory, layout), saved, identity, statistics)
+        yield Assembly(plan, runner_class(agent, factory, layout), saved, identity, statistics, eval_env)
+
+
+def _with_masks_settled(plan: Plan, env: make.AnyEnv) -> Plan:
+    """An agent knows only the spaces, so it is told of masks that come from a method or an info."""
+    settings = plan.agent_class.settings_type.among(plan.values)
+    is_bypassed = sees_only_observations(plan.agent_class)
+    name = plan.agent_class.__name__
+    if is_bypassed and (settings.history > 1 or state_width(settings)):
+        raise ValueError(
+            f"{name} has an act() or an observe() of its own, so history and recurrent cannot work"
+        )
+    if settings.masks != "auto" or not has_masks(env):
+        return plan
+    observation_space, action_space = make.spaces(env)
+    if Observations.of(observation_space).own_mask_width == actions_of(action_space).mask_width:
+        return plan
+    if is_bypassed:
+        warnings.warn(
+            f"{name} has an act() or an observe() of its own, which sees a mask only under the "
+            "observation's key \"action_mask\". So the environment's masks are not used",
+            stacklevel=2,
+        )
+        return plan
+    return plan._replace(values=plan.values | {"masks": "on"})
+
+
+def _check_same_spaces(env: make.AnyEnv, eval_env: make.AnyEnv) -> None:
+    def summary(one: make.AnyEnv) -> str:
+        observation_space, action_space = make.spaces(one)
+        return f"{Observations.of(observation_space).summary()}; {actions_of(action_space).summary()}"
+
+    if summary(env) != summary(eval_env):
+        raise ValueError(f"eval_env has {summary(eval_env)}, but the training environment has {summary(env)}")
 
 
 def _check_memory(plan: Plan, layout: Layout, factory: EnvFactory, has_own_networks: bool) -> None:
@@ -75,10 +124,13 @@ def _check_memory(plan: Plan, layout: Layout, factory: EnvFactory, has_own_netwo
         del settings["hidden"]
     observation_space, action_space = make.spaces(factory.env)
     observations = Observations.of(observation_space, str(settings["images"]))
+    actions = actions_of(action_space)
+    additions = additions_for(observation_space, actions, plan.agent_class.settings_type.among(plan.values))
     check_memory(
         settings,
-        observations.width,
-        actions_of(action_space).width,
+        observations.width * additions.history,
+        actions.width,
+        added_width=additions.mask + additions.state + additions.noise,
         images=observations.images,
         ranks=layout.ranks.size,
         on_host=selection.current().is_host,

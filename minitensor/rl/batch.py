@@ -15,6 +15,11 @@ class Batch:
     `vars(batch)` gives them as a dict.
     """
 
+    mask: Any = None
+    """The actions that were allowed, or None without masks. It is for `actions.restricted_to`."""
+    next_mask: Any = None
+    """The same after the step, for an off-policy agent."""
+
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
 

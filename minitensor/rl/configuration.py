@@ -17,15 +17,17 @@ from minitensor.config.hints import equivalent_of, unknown_setting
 from minitensor.config.parsing import whole_setting
 from minitensor.config.presets import algo_of_preset, load_preset
 from minitensor.config.run import RunSettings
+from minitensor.config.schedule import Schedule, as_written
 from minitensor.config.settings import Settings
 from minitensor.datasets.demonstrations import folder_of
-from minitensor.envs import make
-from minitensor.rl import registry
+from minitensor.envs import make, sb3
+from minitensor.rl import fine_tuning, registry
 from minitensor.rl.agent import Agent
 from minitensor.rl.registry import ALGORITHMS, defaults_of, groups_of
 from minitensor.rl.runners.batched import TunerSettings
 from minitensor.rl.runners.layout import RUNNERS, check_suits
 from minitensor.runs import migrations, settings_file
+from minitensor.runs.networks import read_networks
 from minitensor.runs.settings_file import CUSTOM_NETWORKS
 from minitensor.spaces.observations import Observations
 
@@ -51,11 +53,19 @@ FREE = (
     "env.timeout",
     "env.reconnect_seconds",
     "demos",  # the folder, that is; its steps must be the same
+    "init",
+    "eval_env",
+    "eval_env_kwargs",
+    "stop_at_return",
+    "stop_at_success",
+    "max_minutes",
+    "log_info",
     "queue_size",
     *TunerSettings.names(),
 )
-_GENERAL = ("env_id", "algo", "runner", "preset", "demos", *EXECUTION)
-_NONE_MEANS_UNSET = ("algo", "runner", "preset", "demos", "steps", "seed", *EXECUTION)
+_SOURCES = ("demos", "init", "eval_env", "eval_env_kwargs")
+_GENERAL = ("env_id", "algo", "runner", "preset", *_SOURCES, *EXECUTION)
+_NONE_MEANS_UNSET = ("algo", "runner", "preset", "steps", "seed", "env_kwargs", *_SOURCES, *EXECUTION)
 
 
 class Plan(NamedTuple):
@@ -79,12 +89,21 @@ class Plan(NamedTuple):
         return {name: value for group in self.groups() for name, value in dataclasses.asdict(group).items()}
 
 
+def _keywords(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError(
+            f"{name} must map the names of arguments to values, as in {{g = 9.81}}; got {value!r}"
+        )
+    return dict(value)
+
+
 def _flattened(config: dict[str, Any], env: make.EnvSource | None) -> dict[str, Any]:
     """A file's [env] table as `env.key` settings. They are dropped if they were for another environment."""
     arguments = config.pop("env", {})
     if not isinstance(arguments, dict):
         raise TypeError("env must be a table of the environment's arguments; its name goes in env_id")
-    for name in ("env_id", "algo", "runner", "preset", "demos", "backend", "executor"):
+    arguments = arguments | _keywords("env_kwargs", config.pop("env_kwargs", {}))
+    for name in ("env_id", "algo", "runner", "preset", "demos", "init", "eval_env", "backend", "executor"):
         if not isinstance(config.get(name, ""), str):
             raise TypeError(f"{name} must be text in quotes, got {config[name]!r}")
     if env is not None and config.get("env_id", "") not in ("", make.name_of(env)):
@@ -125,6 +144,12 @@ def _check_groups(values: dict[str, Any], agent: type[Agent] | None, runner: str
         values.update(group.check_each(values))
 
 
+def _spread(schedule: Schedule, steps: int, saved: Any) -> Schedule:
+    """A run that is resumed with more steps keeps the schedule that it began with."""
+    has_points = isinstance(saved, list) and all(isinstance(point, list) for point in saved)
+    return schedule.spread_over(saved[-1][0] if has_points else steps)
+
+
 class Configuration:
     """Every name and value is checked here, before anything is made.
 
@@ -145,6 +170,8 @@ class Configuration:
         self._given = {
             name: value for name, value in given.items() if value is not None or name not in _NONE_MEANS_UNSET
         }
+        arguments = _keywords("env_kwargs", self._given.pop("env_kwargs", {}))
+        self._given = state.prefixed("env", arguments) | self._given
         _check_general(self._given)
         self._agent = registry.agent_named(self._given["algo"]) if "algo" in self._given else None
         self._from_file: dict[str, Any] = {}
@@ -156,7 +183,7 @@ class Configuration:
         self._check_for(self._agent)
 
         self._values = values = self._from_file | self._given
-        self.env = (values.get("env_id") or None) if env is None else env
+        self.env: make.EnvSource | None = (values.get("env_id") or None) if env is None else sb3.adapted(env)
         self.arguments = state.under("env", values)
         if config is not None:
             from_file = {key: v for key, v in self.arguments.items() if f"env.{key}" not in self._given}
@@ -169,6 +196,28 @@ class Configuration:
         if not isinstance(demos, str | os.PathLike):
             raise TypeError(f"demos must be a dataset's folder or id, got {demos!r}")
         self.demos = str(folder_of(demos)) if demos else ""
+        self._read_evaluation_env()
+        init = values.get("init", self._resumed.get("init", ""))
+        self.init_name = os.fspath(init) if isinstance(init, str | os.PathLike) else ""
+        # A resumed run has weights of its own, and its source may be gone.
+        self.init = read_networks(init) if init and not self._resumed else None
+
+    def _read_evaluation_env(self) -> None:
+        """Given only arguments, it is the training environment with those changed."""
+        values = self._values
+        self.eval_env: make.EnvSource | None = sb3.adapted(values.get("eval_env") or None)
+        self.eval_arguments = _keywords("eval_env_kwargs", values.get("eval_env_kwargs", {}))
+        if self._config is not None and self._from_file.keys() & {"eval_env", "eval_env_kwargs"}:
+            from_file = {} if "eval_env_kwargs" in self._given else self.eval_arguments
+            is_from_file = bool(self.eval_env) and "eval_env" not in self._given
+            name = make.name_of(self.eval_env or self.env or "")
+            settings_file.check_environment(self._config, name, from_file, user_named_it=not is_from_file)
+
+    def evaluation_env(self) -> tuple[make.EnvSource, dict[str, Any]] | None:
+        """What to make for evaluation, and with which arguments, if it differs from training's."""
+        if self.eval_env is not None:
+            return self.eval_env, self.eval_arguments
+        return (self.required_env(), self.arguments | self.eval_arguments) if self.eval_arguments else None
 
     def _read(self, config: state.PathLike, env: make.EnvSource | None) -> None:
         content, self._file_format = settings_file.read_versioned(config)
@@ -223,6 +272,7 @@ class Configuration:
 
         has_images = env is not None and self._has_images(env, resumed)
         values = self._unnamed_values(agent, env_name, resumed, has_images) | self._values
+        values |= self._from_init(agent, values, resumed)
         if env is not None and (copies := make.fixed_copies(self.required_env(), env)):
             if self._values.get("envs", copies) != copies:
                 raise ValueError(
@@ -231,6 +281,9 @@ class Configuration:
                 )
             values["envs"] = copies
         run = RunSettings.among(values)
+        for name, value in values.items():
+            if isinstance(value, Schedule) and not value.steps:
+                values[name] = _spread(value, run.steps, resumed.get(name))
         if rollout := getattr(agent.settings_type.among(values), "rollout", 0):
             # Every step of a rollout must come from the same policy.
             values["rollout"] = math.ceil(rollout / run.envs) * run.envs
@@ -242,8 +295,24 @@ class Configuration:
             )
         return Plan(agent, reason, runner, env_name, values, frozenset(self._values))
 
+    def _from_init(
+        self, agent: type[Agent], values: Mapping[str, Any], resumed: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """If `init` is an argument, these win over a file, which may well be the source's settings.toml."""
+        named = self._given if "init" in self._given else self._values
+        inherited = {}
+        if self.init:
+            inherited = fine_tuning.inherited_settings(self.init, agent, named, values)
+        elif "init" in self._given:
+            inherited = {
+                name: resumed[name] for name in fine_tuning.INHERITED if name in resumed and name in values
+            }
+        return {name: value for name, value in inherited.items() if name not in named}
+
     def _has_images(self, env: make.AnyEnv, resumed: Mapping[str, Any]) -> bool:
         kept = {**migrations.lacking_settings(resumed, {"images": "auto"}), **resumed} if resumed else {}
+        if self.init:
+            kept = self.init.settings
         rule = (kept | self._values).get("images", "auto")
         return bool(Observations.of(make.spaces(env)[0], rule).images)
 
@@ -252,6 +321,10 @@ class Configuration:
             return self._agent, ""
         if resumed.get("algo") in ALGORITHMS:
             return ALGORITHMS[resumed["algo"]], "the run in this folder"
+        if self.init and fine_tuning.algo_of(self.init) in ALGORITHMS:
+            source = ALGORITHMS[fine_tuning.algo_of(self.init)]
+            if source.needs_steps or self.demos:  # a cloned policy goes on by RL
+                return source, "the networks of init"
         if algo := algo_of_preset(self.preset):
             return ALGORITHMS[algo], f"the preset {self.preset}"
         if env is None:
@@ -300,9 +373,18 @@ class Configuration:
             saved["runner"] = plan.runner
         if self.demos:
             saved["demos"] = self.demos
+        if self.init_name:
+            saved["init"] = self.init_name
+        eval_name = "" if self.eval_env is None else make.name_of(self.eval_env)
+        if (eval_name or self.eval_env is None) and settings_file.can_be_saved(
+            {"kwargs": self.eval_arguments}
+        ):
+            named = {"eval_env": eval_name, "eval_env_kwargs": self.eval_arguments}
+            saved |= {name: value for name, value in named.items() if value}
         if self._networks:
             saved[CUSTOM_NETWORKS] = self._networks
         saved["backend"] = backend
         saved["env"] = self.arguments if is_repeatable else {}
         saved |= plan.all_values()
-        return saved | {name: v for name, v in dataclasses.asdict(as_built).items() if name != "rollout"}
+        saved |= {name: value for name, value in dataclasses.asdict(as_built).items() if name != "rollout"}
+        return {name: as_written(value) for name, value in saved.items()}

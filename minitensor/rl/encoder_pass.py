@@ -1,4 +1,4 @@
-"""One pass of the image encoder, forward before `learn` and backward after it.
+"""One pass of an encoder, forward before `learn` and backward after it.
 
 `learn` sees features where it would see an observation. Each network that it trains returns the gradient of
 its input. Those gradients are added up here, so no algorithm has to pass them on.
@@ -15,7 +15,7 @@ from minitensor.backends.ops import Op
 from minitensor.functions import zeros, zeros_like
 from minitensor.nn.layer import Layer
 from minitensor.nn.tangents import Moves
-from minitensor.rl.encoder import ImageEncoder, side_by_side
+from minitensor.rl.encoder import side_by_side
 from minitensor.tensor import Tensor, wrap
 
 Weigh = Callable[[Layer, Tensor], float]  # from a network and its input, to its gradient's weight
@@ -24,11 +24,12 @@ Weigh = Callable[[Layer, Tensor], float]  # from a network and its input, to its
 class EncoderPass:
     """It must be made inside a recording, whose ops show where the features went."""
 
-    def __init__(self, encoder: ImageEncoder, pixels: Tensor, vectors: Tensor, weigh: Weigh) -> None:
+    def __init__(self, encoder: Any, features: Tensor, vectors: Tensor, weigh: Weigh) -> None:
+        """`features` are the encoder's latest output."""
         self._encoder = encoder
         self._vectors = vectors
         self._weigh = weigh
-        self._features = encoder(pixels)
+        self._features = features
         self._first_op = len(recording.recorded_ops())
         self._gradients: dict[Buffer, Tensor] = {}  # each laid out as its buffer is
         self.observation = side_by_side(self._features, vectors)
@@ -58,7 +59,7 @@ class EncoderPass:
         return True
 
     def tangent(self, moves: Moves) -> Tensor:
-        """How the observation changes as the encoder's parameters move."""
+        """How the observation changes as an image encoder's parameters move."""
         return side_by_side(self._encoder.features_tangent(moves), zeros_like(self._vectors))
 
     def _copies(self) -> tuple[list[tuple[View, View]], set[Buffer]]:

@@ -15,15 +15,17 @@ import numpy as np
 
 from minitensor.backends import selection
 from minitensor.envs import make, wrappers
-from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition, play
+from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition
 from minitensor.envs.global_random import usage_of
 from minitensor.envs.goal_functions import goal_functions
 from minitensor.envs.make import Env
+from minitensor.envs.masks import has_masks
 from minitensor.envs.outcome import success_in
+from minitensor.envs.playing import play
 from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.replay.settings import ReplaySettings, make_replay
-from minitensor.spaces.actions import BoxActions, actions_of
-from minitensor.spaces.observations import GOAL_KEYS, Observations
+from minitensor.spaces.actions import actions_of
+from minitensor.spaces.observations import GOAL_KEYS, MASK_KEY, Observations
 from minitensor.tasks import TensorEnv
 
 _COMPARED_STEPS = 200
@@ -49,19 +51,38 @@ def _failure(error: Exception) -> Finding:
     return Finding("problem", f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})")
 
 
-def _random_episode(env: Env, seed: int, most: int) -> list[Transition]:
+class _RandomPolicy:
     """The same seed gives the same actions."""
+
+    def __init__(self, env: Env, seed: int) -> None:
+        self._actions = actions_of(make.action_space(env))
+        self._generator = np.random.default_rng(seed)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # `_masks` reports it
+            self.uses_masks = has_masks(env)
+
+    def __call__(self, observation: Any, mask: Any = None) -> Any:
+        actions = self._actions
+        encoded = self._generator.uniform(-1, 1, actions.box_width).tolist()
+        if choices := actions.choices:
+            allowed = np.ones(choices.mask_width) if mask is None else mask
+            for flags in np.split(allowed, np.cumsum(choices.counts)[:-1]):
+                encoded.append(self._generator.choice(np.flatnonzero(flags)))
+        return actions.decode(np.array(encoded, np.float64))
+
+
+def _masks(env: Env) -> Iterator[Finding]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if has_masks(env):
+            yield Finding("ok", "it gives action masks, which agents obey")
+    yield from (Finding("warning", str(one.message)) for one in caught if MASK_KEY in str(one.message))
+
+
+def _random_episode(env: Env, seed: int, most: int) -> list[Transition]:
     observations = Observations.of(env.observation_space)
-    actions = actions_of(make.action_space(env))
-    generator = np.random.default_rng(seed)
-
-    def act(_: Any) -> Any:
-        if isinstance(actions, BoxActions):
-            return actions.decode(generator.uniform(-1, 1, actions.width))
-        return actions.decode(generator.integers(actions.counts))
-
     steps: list[Transition] = []
-    for step, _ in itertools.islice(play(env, act, seed), most):
+    for step, _ in itertools.islice(play(env, _RandomPolicy(env, seed), seed), most):
         try:
             if any(observations.encode(seen).ndim != 1 for seen in (step.observation, step.next_observation)):
                 raise ValueError(
@@ -231,6 +252,7 @@ def findings(env: Env, whole: make.AnyEnv | None = None) -> Iterator[Finding]:
     yield Finding("ok", "reset() and step() return what they should")
     checks = [
         _bounds(env, steps),
+        _masks(env),
         _seeding(_without_statistics(env)),
         _global_generators(env),
         _time_limit(env, steps),

@@ -65,20 +65,28 @@ def regress(critic: Layer, inputs: Tensor, target: Tensor, weight: Tensor | floa
 
 
 def quantile_loss(
-    predicted: Tensor, target: Tensor, weight: Tensor | float, kappa: float = 1.0
+    predicted: Tensor,
+    target: Tensor,
+    weight: Tensor | float,
+    kappa: float = 1.0,
+    shares: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The quantile Huber loss (Dabney et al., 2018), its gradient by `predicted`, and each row's own loss.
 
     Both arguments are (batch, n), and quantile i stands at τ = (i + ½) / n. For each gap
     u = predicted i − target j, the loss is huber(u) · (1 − τ if u > 0 else τ). It is summed over i, and
     averaged over j and the batch. Huber's function is u² / 2 up to κ, and straight beyond.
+
+    With `shares`, the average over j is weighted by them, and there may be any number of targets.
     """
-    _check_shapes(predicted.shape, target=target)
+    _check_shapes((predicted if shares is None else shares).shape, target=target)
     count = predicted.shape[1]
     tau = (arange(count, dtype=predicted.dtype) + 0.5) / count
     gap = predicted[:, None, :] - target[:, :, None]  # (batch, j, i)
     slope = gap.clip(-kappa, kappa)  # huber(u) = slope · (u − slope / 2)
     tilted = slope * 0.5 + abs(slope) * (0.5 - tau)  # slope · (1 − τ) above 0, and slope · τ below
+    if shares is not None:
+        tilted = tilted * (shares * count)[:, :, None]
     losses = (tilted * (gap - 0.5 * slope)).reshape(len(gap), -1).sum(axis=1, keepdims=True) / count
     d_predicted = tilted.sum(axis=1) * (weight / predicted.size)
     return (weight * losses).mean(), d_predicted, losses

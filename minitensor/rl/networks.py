@@ -10,7 +10,7 @@ import numpy as np
 
 from minitensor import flags
 from minitensor.backends import recording, selection
-from minitensor.functions import concat, full, minimum, sign, sqrt, where, zeros
+from minitensor.functions import concat, full, log, minimum, sign, sqrt, tanh, where, zeros
 from minitensor.nn.layer import Layer
 from minitensor.nn.linear import Linear
 from minitensor.parameter import Parameter
@@ -19,6 +19,7 @@ from minitensor.rl.losses import regress
 from minitensor.tensor import Tensor
 
 Network = Layer | Callable[[int, int], Layer]  # a network, or a function of its (inputs, outputs)
+_LARGEST_ACTION = 0.9999  # that atanh is taken of
 
 
 def checked_network(role: str, network: Network, inputs: int, outputs: int) -> Layer:
@@ -80,6 +81,53 @@ def action_gradient(critic: Layer, value: Tensor, action_size: int) -> Tensor:
     return critic.compute_gradient(d_value, parameters=False)[:, -action_size:]
 
 
+class Without(Layer):
+    """Leaves out some columns."""
+
+    def __init__(self, columns: slice) -> None:
+        self._start = columns.start
+        self._stop = columns.stop
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.tangent(x, {})
+
+    def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+        left_out = zeros((len(dy), self._stop - self._start), dy.dtype)
+        return concat([dy[:, : self._start], left_out, dy[:, self._start :]], axis=1)
+
+    def tangent(self, dx: Tensor, moves: Mapping[int, Tensor]) -> Tensor:
+        return concat([dx[:, : self._start], dx[:, self._stop :]], axis=1)
+
+
+class ActionOutput(Layer):
+    """Lets an actor that was trained by one kind of agent act alike in another. It changes the first columns.
+
+    For "tanh", it applies the tanh that an agent which only clips lacks. For "clip", it clips and then
+    applies atanh, which undoes an agent's own tanh.
+    """
+
+    def __init__(self, kind: str, width: int) -> None:
+        self._kind = kind
+        self._width = width
+
+    def forward(self, x: Tensor) -> Tensor:
+        means = x[:, : self._width]
+        if self._kind == "tanh":
+            y = tanh(means)
+            self.slope = 1 - y * y
+        else:
+            clipped = means.clip(-_LARGEST_ACTION, _LARGEST_ACTION)
+            y = 0.5 * log((1 + clipped) / (1 - clipped))
+            self.slope = where(clipped == means, 1 / (1 - clipped * clipped), 0)
+        return concat([y, x[:, self._width :]], axis=1)
+
+    def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
+        return self.tangent(dy, {})  # its Jacobian is diagonal
+
+    def tangent(self, dx: Tensor, moves: Mapping[int, Tensor]) -> Tensor:
+        return concat([dx[:, : self._width] * self.slope, dx[:, self._width :]], axis=1)
+
+
 class LogStd(Layer):
     """Appends a learnt log deviation for each mean, the same in every state."""
 
@@ -87,14 +135,14 @@ class LogStd(Layer):
         self.log_std = Parameter(np.full(width, math.log(std)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return concat([x, full(x.shape, self.log_std, x.dtype)], axis=1)
+        return concat([x, full((len(x), self.log_std.size), self.log_std, x.dtype)], axis=1)
 
     def compute_gradient(self, dy: Tensor, parameters: bool = True) -> Tensor:
-        self.log_std.grad += dy[:, self.log_std.size :].sum(axis=0)
-        return dy[:, : self.log_std.size]
+        self.log_std.grad += dy[:, -self.log_std.size :].sum(axis=0)
+        return dy[:, : -self.log_std.size]
 
     def tangent(self, dx: Tensor, moves: Mapping[int, Tensor]) -> Tensor:
-        return concat([dx, full(dx.shape, moves[id(self.log_std)], dx.dtype)], axis=1)
+        return concat([dx, full((len(dx), self.log_std.size), moves[id(self.log_std)], dx.dtype)], axis=1)
 
 
 class TwinCritic(Layer):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,11 +16,14 @@ from minitensor.config.settings import Settings, setting
 from minitensor.functions import maximum, minimum, stack, zeros
 from minitensor.nn.layer import Layer
 from minitensor.parameter import Parameter
-from minitensor.rl.agent import Agent, AgentSettings, Task
+from minitensor.rl.agent import Agent, Task
+from minitensor.rl.agent_settings import AgentSettings, CriticSettings
 from minitensor.rl.batch import Batch
 from minitensor.rl.cpu_actor import CpuActor
 from minitensor.rl.encoder import Encoder, ImageEncoder, side_by_side
+from minitensor.rl.encoder_training import training_encoders
 from minitensor.rl.networks import Network
+from minitensor.rl.recurrent import RecurrentEncoder, RecurrentSettings, Sequences
 from minitensor.rl.replay.ring import Replay
 from minitensor.rl.replay.sample import Sample
 from minitensor.rl.replay.settings import ReplaySettings, make_replay
@@ -33,7 +37,8 @@ _MOST_DRAWN_PIXEL_BYTES = 2**23
 
 
 @dataclass(frozen=True)
-class OffPolicySettings(AgentSettings):
+class OffPolicySettings(RecurrentSettings, AgentSettings):
+    burn_in: int = setting(8, "steps before each sequence that only bring the stored state up to date", 0)
     batch_size: int = setting(128, "transitions in one update", 1)
     batches_per_draw: int = setting(50, "batches that are sampled, and relabelled, at a time", 1)
     polyak: float = setting(0.95, "share of a target network kept when it moves", "[0, 1]", tunable=True)
@@ -51,10 +56,11 @@ class OffPolicySettings(AgentSettings):
 
 
 @dataclass(frozen=True)
-class ActorCriticSettings(OffPolicySettings):
+class ActorCriticSettings(CriticSettings, OffPolicySettings):
     actor_lr: float = setting(1e-3, "Adam's learning rate for the actor", "[0, inf)", tunable=True)
     critic_lr: float = setting(1e-3, "Adam's learning rate for the critic", "[0, inf)", tunable=True)
     actor_every: int = setting(1, "updates of the critic for each one of the actor", 1)
+    noise_steps: int = setting(0, "if not 0, exploration noise is correlated over up to this many steps", 0)
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ class OffPolicyAgent(Agent):
         self._spaces = (observation_space, action_space)
         self._targets: list[tuple[Layer, Layer, str]] = []  # a target, its network, and its polyak setting
         self._target_state: list[tuple[Tensor, Tensor]] = []  # a target's untrained tensor, and its network's
-        self._encode_online: Callable[[Tensor], Tensor] | None = None  # while `learn` runs on images
+        self._encode_online: Callable[[Tensor], Tensor] | None = None  # while `learn` runs on features
         networks: dict[str, Any] = {"actor": actor, "critic": critic, "encoder": encoder}
         super().__init__(observation_space, action_space, seed=seed, **networks, **settings)
         if replay is None:
@@ -144,12 +150,17 @@ class OffPolicyAgent(Agent):
         if not isinstance(replay, Replay):
             raise TypeError(f"replay must be a Replay or a HindsightReplay, got {type(replay).__name__}")
 
-        replay.lay_out(self.settings.images)
+        if replay.prioritized and self.recurrent_encoder:
+            raise ValueError(
+                "recurrent learns from sequences, which have no priorities: set prioritized=false"
+            )
+        replay.lay_out(self.settings.images, self.schema.observations.additions)
 
         def traits(schema: Schema, backend: str) -> list[str]:
             images = f"the images {[leaf.planes for leaf in schema.observations.images.leaves]}"
             own_fields = f"extras={schema.extras} and info_keys={schema.info_keys}"
-            return [schema.observations.summary(), schema.actions.summary(), images, own_fields, backend]
+            spaces = [schema.observations.summary(), schema.actions.summary()]
+            return [*spaces, images, str(schema.observations.additions), own_fields, backend]
 
         for ours, theirs in zip(
             traits(self.schema, f"the backend {self.own_backend.name!r}"),
@@ -165,15 +176,28 @@ class OffPolicyAgent(Agent):
 
     def _make_storage(self) -> None:
         """The buffer samples and labels many batches at a time, and a recording then uses them one by one."""
-        images = self.schema.observations.images
+        layout = self.schema.observations
+        images = layout.images
+        rows = self.shard.part("batch_size", self.settings.batch_size)
+        self._drawn_length = 1  # of each sequence, with its burn-in
+        if self.recurrent_encoder:
+            self._drawn_length = self.settings.burn_in + self.settings.sequence_length
+            rows = math.ceil(rows / self.settings.sequence_length) * self._drawn_length
         batches = self.settings.batches_per_draw
         if images:
-            batch_bytes = 2 * self.settings.batch_size * images.size * np.dtype(images.dtype).itemsize
+            batch_bytes = (
+                2 * max(self.settings.batch_size, rows) * images.size * np.dtype(images.dtype).itemsize
+            )
             batches = min(batches, max(_MOST_DRAWN_PIXEL_BYTES // batch_bytes, 1))
-        shape = (batches, self.shard.part("batch_size", self.settings.batch_size))
+        shape = (batches, rows)
         widths = dict.fromkeys(("observation", "next_observation"), self.input_normalizer.width)
         widths |= {"action": self.action_size, "reward": 1, "discount": 1, "weight": 1}
         widths |= dict(self.extras) | dict.fromkeys(self.info_keys, 1)
+        for prefix in ("", "next_"):
+            if layout.additions.mask:
+                widths[f"{prefix}mask"] = layout.additions.mask
+            if layout.additions.state:
+                widths |= {f"{prefix}state": layout.additions.state, f"{prefix}follows": 1}
         self._drawn = {name: zeros((*shape, width)) for name, width in widths.items()}
         if images:
             self._drawn |= {name: zeros((*shape, images.size), images.dtype) for name in _PIXEL_FIELDS}
@@ -190,17 +214,20 @@ class OffPolicyAgent(Agent):
         self._recorded_learn = Captured(self._learn_from_next_batch, self.own_backend)
         self._recorded_move_targets = Captured(self.move_targets, self.own_backend)
 
-    def _build_encoder(self, encoder: ImageEncoder) -> None:
-        super()._build_encoder(encoder)
-        self.target_image_encoder = self.make_target(encoder)
+    def _build_encoders(self, given: Encoder | None) -> None:
+        super()._build_encoders(given)
+        self.target_image_encoder: Any = self.image_encoder and self.make_target(self.image_encoder)
+        self.target_recurrent_encoder: Any = self.recurrent_encoder and self.make_target(
+            self.recurrent_encoder
+        )
 
     def encoder_weight(self, network: Layer, inputs: Tensor) -> float:
-        """With Box actions only a critic trains it, as in SAC-AE (Yarats et al., 2019).
+        """With Box actions only a critic trains them, as in SAC-AE (Yarats et al., 2019).
 
         A critic is known by its input, which has the action beside the observation.
         """
         is_critic = inputs.shape[-1] > self.input_size
-        return 1.0 if is_critic or self.actions.space != "Box" else 0.0
+        return 1.0 if is_critic or self.schema.actions.space != "Box" else 0.0
 
     def method_name(self) -> str:
         return super().method_name() + ("+HER" if self.replay.relabels else "")
@@ -230,10 +257,15 @@ class OffPolicyAgent(Agent):
         for own, followed in self._target_state:
             own[...] = followed
 
+    def reset_targets(self) -> None:
+        """Make each target equal to its network."""
+        for target, network, _ in self._targets:
+            target.load_state_dict(network.state_dict())
+
     def online(self, next_observation: Tensor) -> Tensor:
         """`batch.next_observation`, for a network that is not a target.
 
-        In the batch, its images' features come from the encoder's target. Here they come from the encoder.
+        In the batch, its features come from the encoders' targets. Here they come from the encoders.
         """
         return self._encode_online(next_observation) if self._encode_online else next_observation
 
@@ -255,6 +287,7 @@ class OffPolicyAgent(Agent):
         self.own_rows = min(max(round(size * (1 - fraction)), 1), size - 1)
         options: dict[str, Any] = {"n_step": self.replay.n_step, "images": self.settings.images}
         self._demonstrations = Replay(*self._spaces, capacity=len(demonstrations), **options)
+        self._demonstrations.lay_out(self.settings.images, self.schema.observations.additions)
         self._demonstrations.extend(demonstrations)
         self._batches_left = 0
         self._recorded_learn = Captured(self._learn_from_next_batch, self.own_backend)
@@ -268,6 +301,8 @@ class OffPolicyAgent(Agent):
     def random_action_chance(self) -> float:
         """It falls only at updates, so that it is the same however the steps between them are collected."""
         settings = self.settings
+        if settings.warm_start:
+            return float(settings.random_actions)
         if self.steps < settings.random_steps:
             return 1.0
         left = max(1 - self.updated_at / settings.exploration_steps, 0) if settings.exploration_steps else 0
@@ -298,7 +333,7 @@ class OffPolicyAgent(Agent):
         """
         count = whole_number("count", count)
         earlier_losses = self._cpu_actor.receive() if self._cpu_actor else []
-        self._decay_learning_rates(self.steps)
+        self._follow_schedules(self.steps)
         self.updated_at = self.steps
         while count:
             count -= self._update_alike(count)
@@ -330,16 +365,26 @@ class OffPolicyAgent(Agent):
 
     def _learn_from_next_batch(self, actor_is_due: bool, moves_targets: bool) -> None:
         fields: dict[str, Any] = {name: drawn[self._next_batch] for name, drawn in self._drawn.items()}
-        if not self.replay.prioritized:
-            fields["weight"] = 1.0
         self._batch_slots = self._drawn_slots[self._next_batch]
         pixels, next_pixels = (fields.pop(name, None) for name in _PIXEL_FIELDS)
+        vectors = fields.pop("observation")
+        next_vectors = fields.pop("next_observation")
+        sequences = self._take_sequences(fields, "")
+        next_sequences = self._take_sequences(fields, "next_")
+        if sequences:
+            fields = {name: sequences.trained(field) for name, field in fields.items()}
+        if not self.replay.prioritized:
+            fields["weight"] = 1.0
         try:
-            with self.own_context(), self._training_encoder(fields["observation"], pixels) as observation:
-                fields["observation"] = observation
-                if next_pixels is not None:
-                    fields["next_observation"] = self._encode_next(fields["next_observation"], next_pixels)
-                self._record_losses(self._hook("learn", "batch")(Batch(**fields, actor_is_due=actor_is_due)))
+            with self.own_context(), training_encoders(self, vectors, pixels, sequences) as observation:
+                next_observation = self._encode_next(next_vectors, next_pixels, next_sequences)
+                batch = Batch(
+                    observation=observation,
+                    next_observation=next_observation,
+                    **fields,
+                    actor_is_due=actor_is_due,
+                )
+                self._record_losses(self._hook("learn", "batch")(batch))
         finally:
             self._batch_slots = None
             self._encode_online = None
@@ -347,27 +392,39 @@ class OffPolicyAgent(Agent):
         if moves_targets:
             self.move_targets()
 
-    def _encode_next(self, vectors: Tensor, pixels: Tensor) -> Tensor:
+    def _take_sequences(self, fields: dict[str, Any], prefix: str) -> Sequences | None:
+        if not self.recurrent_encoder:
+            return None
+        states = fields.pop(f"{prefix}state")
+        follows = fields.pop(f"{prefix}follows")
+        return Sequences(states, follows, self._drawn_length, self.settings.burn_in)
+
+    def _encode_next(self, vectors: Tensor, pixels: Tensor | None, sequences: Sequences | None) -> Tensor:
         """The batch's `next_observation`. It also readies `online`."""
-        next_observation = side_by_side(self.target_image_encoder.predict(pixels), vectors)
+
+        def encode(of_images: ImageEncoder | None, recurrent: RecurrentEncoder | None) -> Tensor:
+            inputs = side_by_side(of_images.predict(pixels), vectors) if of_images else vectors
+            if recurrent and sequences:
+                features = recurrent.predict(inputs[:, : recurrent.inputs], sequences)
+                inputs = side_by_side(features, sequences.trained(inputs))
+            return inputs
+
+        next_observation = encode(self.target_image_encoder, self.target_recurrent_encoder)
 
         def encode_online(given: Tensor) -> Tensor:
-            assert self.image_encoder is not None
-            if given is not next_observation:  # the algorithm made it, so its pixels are unknown
+            if given is not next_observation:  # the algorithm made it, so what it came from is unknown
                 return given
-            return side_by_side(self.image_encoder.predict(pixels), vectors)
+            return encode(self.image_encoder, self.recurrent_encoder)
 
         self._encode_online = encode_online
         return next_observation
 
     def _draw_batches(self) -> None:
         batches, size = self._drawn_slots.shape
-        sample = self.replay.sample(batches * self.own_rows, self.settings.gamma)
-        if (
-            self._counted < self.replay.added
-            and self.settings.normalize_inputs
-            and self.input_normalizer.width
-        ):
+        # A subclass of Replay may have a `sample` that knows nothing of sequences.
+        length = [self._drawn_length] if self.recurrent_encoder else []
+        sample = self.replay.sample(batches * self.own_rows, self.settings.gamma, *length)
+        if self._counted < self.replay.added and self._moves_normalizer and self.input_normalizer.width:
             self.input_normalizer.update(self.replay.observations_since(self._counted), self.shard.moments)
         self._counted = self.replay.added
         self._stage_sample(sample, first_row=0)
@@ -377,9 +434,12 @@ class OffPolicyAgent(Agent):
         self._batches_left = batches
 
     def _stage_sample(self, sample: Sample, first_row: int) -> None:
+        fields = {"discount": sample.discount, "weight": sample.weight}
+        if sample.follows is not None and sample.next_follows is not None:
+            fields |= {"follows": sample.follows, "next_follows": sample.next_follows}
         self._recorded_stage(
             {dtype: table for dtype, table in sample.steps.tables.items() if dtype != "float64"},
-            {"discount": sample.discount, "weight": sample.weight},
+            fields,
             sample.slots,
             sample.first_reward,
             first_row,
@@ -396,6 +456,12 @@ class OffPolicyAgent(Agent):
         """Normalise a sample, and deal it out to the batches, from `first_row` on in each."""
         steps = Steps(self.schema, tables)
         rows = slice(first_row, first_row + len(steps) // len(self._drawn_slots))
+        layout = self.schema.observations
+        for name in ("mask", "state"):
+            if getattr(layout.additions, name):
+                columns = getattr(layout, name)
+                fields = fields | {name: steps["observation"][:, columns]}
+                fields[f"next_{name}"] = steps["next_observation"][:, columns]
         for name, drawn in self._drawn.items():
             values = fields[name] if name in fields else steps[name]
             if name in ("observation", "next_observation"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,15 +13,20 @@ import numpy as np
 
 from minitensor import state
 from minitensor.backends import recording
+from minitensor.backends.dtypes import Array
 from minitensor.capture import Captured
 from minitensor.config.settings import defaults, setting
 from minitensor.functions import concat, empty, zeros
 from minitensor.nn.linear import Linear
 from minitensor.nn.sequential import MLP
-from minitensor.rl.agent import Agent, AgentSettings
+from minitensor.rl.agent import Agent
+from minitensor.rl.agent_settings import AgentSettings, CriticSettings
 from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.encoder import side_by_side
+from minitensor.rl.encoder_training import training_encoders
+from minitensor.rl.recurrent import RecurrentSettings
 from minitensor.rl.rollout_features import RolloutFeatures
+from minitensor.rl.rollout_sequences import RolloutSequences
 from minitensor.spaces.schema import Steps
 from minitensor.tensor import Tensor
 
@@ -30,7 +35,7 @@ Learn = Callable[[Batch], Losses]
 
 @dataclass(frozen=True)
 @defaults(hidden=(64, 64), min_std=0.01)
-class OnPolicySettings(AgentSettings):
+class OnPolicySettings(CriticSettings, RecurrentSettings, AgentSettings):
     rollout: int = setting(2048, "steps for each update, over all the copies of the environment", 1)
 
 
@@ -68,7 +73,14 @@ class OnPolicyAgent(Agent):
         self._features: RolloutFeatures | None = None
         if self.image_encoder:
             self._features = RolloutFeatures(self.image_encoder, self.rollout_steps, self.own_backend)
-        self._encodes_batches = False  # whether each batch's images are encoded anew, to train the encoder
+        self._sequences: RolloutSequences | None = None
+        if self.recurrent_encoder:
+            self._sequences = RolloutSequences(
+                self.recurrent_encoder, self.rollout_steps, self.settings.sequence_length
+            )
+        self._encodes_batches = (
+            False  # whether each batch's features are computed anew, to train the encoders
+        )
 
     # What an algorithm defines
 
@@ -77,7 +89,8 @@ class OnPolicyAgent(Agent):
 
         Each environment's steps are together, in order. They have `observation` and `next_observation`,
         both normalised, `action`, `reward`, `terminated`, and `goes_on`: whether the next row is the same
-        episode's next step. `longest` is a plain int that no episode's run of rows exceeds.
+        episode's next step. `longest` is a plain int that no episode's run of rows exceeds. Any `mask` is
+        passed on to `learn`.
         """
         return steps
 
@@ -89,24 +102,44 @@ class OnPolicyAgent(Agent):
 
     def on_rollout(self, learn: Learn) -> None:
         """Call a method like `learn` once, on the whole prepared rollout."""
-        self._recorded_learn(learn, None)
+        if self._sequences:
+            self._learn_in_order(learn, np.arange(self._sequences.count)[None])
+        else:
+            self._recorded_learn(learn, None)
 
-    def in_minibatches(self, learn: Learn, epochs: int, batch_size: int) -> None:
+    def in_minibatches(
+        self, learn: Learn, epochs: int, batch_size: int, until: Callable[[], bool] | None = None
+    ) -> None:
         """Call a method like `learn` on shuffled minibatches, `epochs` times over the prepared rollout.
 
-        Minibatches are all of one size, so a few steps may come twice in an epoch. None is left out.
+        Minibatches are all of one size, so a few steps may come twice in an epoch. None is left out. With
+        `recurrent`, they are made of whole sequences. It stops as soon as `until` returns True.
         """
-        steps = len(self.rollout_steps)
+        units = len(self.rollout_steps)
+        if self._sequences:
+            units = self._sequences.count
+            batch_size = max(batch_size, self.settings.sequence_length)
         batches = math.ceil(self.settings.rollout / batch_size)
-        size = math.ceil(steps / batches)
+        size = math.ceil(units / batches)
         random = np.random.default_rng([int(self._stream.numpy()[0]) % 2**64, self.updates])
-        order = np.array([np.resize(random.permutation(steps), batches * size) for _ in range(epochs)])
-        self._next_batch[...] = 0
-        self._recorded_learn.repeat(epochs * batches, learn, order.reshape(-1, size))  # type: ignore[arg-type]
+        order = np.array([np.resize(random.permutation(units), batches * size) for _ in range(epochs)])
+        if until is None:
+            self._learn_in_order(learn, order.reshape(-1, size))
+            return
+        for minibatch in order.reshape(-1, 1, size):
+            self._learn_in_order(learn, minibatch)
+            if until():
+                break
 
-    def mlp(self, inputs: int, outputs: int) -> MLP:
+    def _learn_in_order(self, learn: Learn, order: Array) -> None:
+        """Each row of `order` is a minibatch: the numbers of its steps, or of its sequences."""
+        rows = self._sequences.rows_of(order) if self._sequences else order
+        self._next_batch[...] = 0
+        self._recorded_learn.repeat(len(rows), learn, rows)  # type: ignore[arg-type]
+
+    def mlp(self, inputs: int, outputs: int, hidden: Sequence[int] | None = None) -> MLP:
         """Its weights have variance 1 / inputs, so that the signal fades less from layer to layer."""
-        network = super().mlp(inputs, outputs)
+        network = super().mlp(inputs, outputs, hidden)
         for layer in network:
             if isinstance(layer, Linear):
                 layer.weight[...] *= 3**0.5
@@ -132,7 +165,7 @@ class OnPolicyAgent(Agent):
         """If a rollout is complete, learn from it and return the losses. Until then it does nothing."""
         if self.rollout_filled < len(self.rollout_steps):
             return {}
-        self._decay_learning_rates(self.steps)
+        self._follow_schedules(self.steps)
 
         copies = self.rollout_steps["copy"].numpy().astype(np.int64)
         # Small integers sort fastest.
@@ -150,7 +183,7 @@ class OnPolicyAgent(Agent):
         if self._features:
             goes_on = self._recorded_goes_on(by_copy).numpy()[:, 0]
             self._features.encode("next_pixels", by_copy[~goes_on])
-            if type(self).learn_rollout is OnPolicyAgent.learn_rollout:
+            if type(self).learn_rollout is OnPolicyAgent.learn_rollout and not self._sequences:
                 self._recorded_single_pass(by_copy, longest)
                 return
             self._features.encode("pixels", by_copy)
@@ -163,30 +196,29 @@ class OnPolicyAgent(Agent):
         return _goes_on(self.rollout_steps.without_pixels().select(by_copy))
 
     def _rollout_batch(self, by_copy: Tensor, longest: int) -> Batch:
-        """The argument of `prepare`, without the images' features."""
+        """The argument of `prepare`, without the encoders' features."""
         steps = self.rollout_steps.without_pixels().select(by_copy)
         # The normaliser moves first, so that the update starts from the policy that it is to improve.
-        if self.settings.normalize_inputs:
+        if self._moves_normalizer:
             self.input_normalizer.update(steps["observation"], self.shard.moments)
         names = ("action", "reward", "terminated", *self.extras, *self.info_keys)
         fields = {name: steps[name].reshape(len(steps), -1) for name in names}
+        if self.schema.observations.additions.mask:
+            fields["mask"] = steps["observation"][:, self.schema.observations.mask]
         fields["observation"] = self.input_normalizer(steps["observation"])
         fields["next_observation"] = self.input_normalizer(steps["next_observation"])
         return Batch(**fields, goes_on=_goes_on(steps), longest=longest)
 
     def _with_features(self, steps: Batch, by_copy: Tensor, observation: Tensor | None = None) -> Batch:
-        """`observation` has its features already, if it is given."""
-        if self._features is None:
-            return steps
-        if observation is None:
-            observation = side_by_side(self._features.at(by_copy), steps.observation)
-        next_features = self._features.after(by_copy, observation[:, : self._feature_width], steps.goes_on)
-        next_observation = side_by_side(next_features, steps.next_observation)
-        return steps.replace(observation=observation, next_observation=next_observation)
-
-    @property
-    def _feature_width(self) -> int:
-        return self.input_size - self.input_normalizer.width
+        """`observation` has its images' features already, if it is given."""
+        if self._features:
+            if observation is None:
+                observation = side_by_side(self._features.at(by_copy), steps.observation)
+            features = observation[:, : observation.shape[1] - self.input_normalizer.width]
+            next_features = self._features.after(by_copy, features, steps.goes_on)
+            next_observation = side_by_side(next_features, steps.next_observation)
+            steps = steps.replace(observation=observation, next_observation=next_observation)
+        return self._sequences.with_features(steps, by_copy) if self._sequences else steps
 
     def _prepare(self, steps: Batch) -> dict[str, Tensor]:
         count = len(self.rollout_steps)
@@ -195,6 +227,8 @@ class OnPolicyAgent(Agent):
         if not isinstance(prepared, Batch):
             raise TypeError(f"{type(self).__name__}.prepare() must return a Batch, got {prepared!r}")
         tensors = {name: value for name, value in vars(prepared).items() if isinstance(value, Tensor)}
+        if steps.mask is not None:
+            tensors.setdefault("mask", steps.mask)
         for name, tensor in tensors.items():
             if tensor.shape[:1] != (count,):
                 raise ValueError(f"prepare() gave {name} of shape {tensor.shape}, for {count} steps")
@@ -206,10 +240,12 @@ class OnPolicyAgent(Agent):
             by_copy = zeros(len(self.rollout_steps), "int64")
             steps = self._with_features(self._rollout_batch(by_copy, longest), by_copy)
             fields = self._prepare(steps)
-        self._encodes_batches = self._features is not None and fields.get("observation") is steps.observation
-        if self._features and not self._encodes_batches:
+        has_encoder = bool(self._features or self._sequences)
+        self._encodes_batches = has_encoder and fields.get("observation") is steps.observation
+        if has_encoder and not self._encodes_batches:
+            encoder = "recurrent layer" if self._sequences else "image encoder"
             warnings.warn(
-                f"the image encoder learns nothing, since {type(self).__name__}.prepare() does not return "
+                f"the {encoder} learns nothing, since {type(self).__name__}.prepare() does not return "
                 "steps.observation as its observation",
                 stacklevel=2,
             )
@@ -236,9 +272,10 @@ class OnPolicyAgent(Agent):
             self._next_batch += 1
         with self.own_context(), contextlib.ExitStack() as stack:
             if self._encodes_batches:
-                vectors = fields["observation"][:, self._feature_width :]
-                pixels = self.rollout_steps["pixels"][self._by_copy[rows]]
-                encoding = self._training_encoder(vectors, pixels, warns=is_main_step)
+                vectors = fields["observation"][:, self.input_size - self.input_normalizer.width :]
+                pixels = self.rollout_steps["pixels"][self._by_copy[rows]] if self._features else None
+                sequences = self._sequences.at(rows) if self._sequences else None
+                encoding = training_encoders(self, vectors, pixels, sequences, warns=is_main_step)
                 fields["observation"] = stack.enter_context(encoding)
             self._record_losses(learn(Batch(**fields)))
 
@@ -246,7 +283,7 @@ class OnPolicyAgent(Agent):
         """With one gradient step a rollout, one pass of the encoder serves both `prepare` and `learn`."""
         steps = self._rollout_batch(by_copy, longest)
         pixels = self.rollout_steps["pixels"][by_copy]
-        with self.own_context(), self._training_encoder(steps.observation, pixels) as observation:
+        with self.own_context(), training_encoders(self, steps.observation, pixels) as observation:
             fields = self._prepare(self._with_features(steps, by_copy, observation))
             self._record_losses(self._hook("learn", "batch")(Batch(**fields)))
 

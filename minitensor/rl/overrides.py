@@ -12,12 +12,18 @@ from minitensor.backends.dtypes import Array
 from minitensor.config.live import tunable_names
 from minitensor.rl.actor import Actor
 from minitensor.rl.agent import Agent
+from minitensor.spaces.observations import row_of
 from minitensor.spaces.schema import OUTCOME, UNKNOWN, Steps
 from minitensor.tensor import Tensor
 
 
 def _overrides(agent: Agent, method: str) -> bool:
     return getattr(type(agent), method) is not getattr(Agent, method)
+
+
+def sees_only_observations(agent_class: type[Agent]) -> bool:
+    """Whether steps pass through its own `act` or `observe`, which are given no mask and no memory."""
+    return agent_class.act is not Agent.act or agent_class.observe is not Agent.observe
 
 
 class ActingAgent:
@@ -38,9 +44,10 @@ class ActingAgent:
         else:
             actions = agent.act(layout.decode(observations, pixels))
         rows = np.full((len(observations), agent.action_size + sum(agent.extras.values())), np.nan, "float32")
-        rows[:, : agent.action_size] = [agent.schema.actions.encode(action) for action in actions]
+        for at in range(len(rows)):
+            rows[at, : agent.action_size] = agent.schema.actions.encode(row_of(actions, at))
         agent.recall_choice(rows)
-        return rows
+        return np.pad(rows, ((0, 0), (0, layout.memory_width)))  # `act` keeps its noise's state itself
 
     def weights(self) -> list[Tensor]:
         return self._agent.behavior.weights()

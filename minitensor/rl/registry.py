@@ -23,6 +23,7 @@ from minitensor.rl.algorithms.ppo import PPO
 from minitensor.rl.algorithms.reinforce import REINFORCE
 from minitensor.rl.algorithms.sac import SAC
 from minitensor.rl.algorithms.td3 import TD3
+from minitensor.rl.algorithms.tqc import TQC
 from minitensor.rl.algorithms.trpo import TRPO
 from minitensor.rl.runners.layout import RUNNERS
 from minitensor.spaces.actions import actions_of
@@ -30,7 +31,7 @@ from minitensor.spaces.observations import Observations
 
 ALGORITHMS: dict[str, type[Agent]] = {
     agent.__name__.lower(): agent
-    for agent in (DDPG, TD3, SAC, D4PG, DQN, Rainbow, REINFORCE, A2C, PPO, TRPO, A3C, IMPALA, GA3C, BC)
+    for agent in (DDPG, TD3, SAC, TQC, D4PG, DQN, Rainbow, REINFORCE, A2C, PPO, TRPO, A3C, IMPALA, GA3C, BC)
 }
 
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-import functools
+import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from minitensor import state
+from minitensor.config.run import RunSettings
 from minitensor.envs.evaluation import evaluate
+from minitensor.envs.make import AnyEnv
 from minitensor.envs.outcome import Tally
 from minitensor.processes.ranks import share_of
 from minitensor.processes.workers import CAN_FORK
+from minitensor.rl.agent import Agent
 from minitensor.rl.assembly import Assembly
+from minitensor.rl.overrides import sees_only_observations
 from minitensor.rl.runners.runner import Runner
-from minitensor.runs.metrics import ACTIVITIES, Metrics
+from minitensor.runs.metrics import ACTIVITIES, COUNTS, Metrics
 
 _SECONDS_BEFORE_ADVICE = 5.0
 _SLOW_SIMULATION = 0.7  # of a run's time
@@ -47,6 +52,11 @@ def heading(assembly: Assembly, folder: Path | None) -> str:
     return text
 
 
+def has_reached_score(settings: RunSettings, row: Metrics) -> bool:
+    pairs = [(row["eval_return"], settings.stop_at_return), (row["eval_success"], settings.stop_at_success)]
+    return any(score is not None and score >= wanted for score, wanted in pairs)
+
+
 def speed_advice(runner: Runner, row: Metrics) -> str:
     """The setting that would put idle cores to work, if one copy of the simulator takes most of the time."""
     seconds = row["seconds"] or 0
@@ -63,11 +73,30 @@ def speed_advice(runner: Runner, row: Metrics) -> str:
     )
 
 
+class _Deterministic:
+    """An agent's `act` without exploring, as evaluation wants a policy."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        layout = agent.schema.observations
+        self.uses_masks = layout.additions.mask > 0 and not sees_only_observations(type(agent))
+        self.has_memory = layout.remembered_width > 0
+
+    def __call__(self, observation: Any, **mask: Any) -> Any:
+        return self._agent.act(observation, explore=False, **mask)
+
+    def reset(self, rows: Any = None) -> None:
+        self._agent.reset(rows)
+
+
 class Reporter:
     """Every rank has one, and they report and evaluate together."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, eval_env: AnyEnv | None = None) -> None:
         self._runner = runner
+        self._is_env_apart = eval_env is not None
+        self.env = runner.factory.env if eval_env is None else eval_env  # for evaluation
+        self._info_sums = np.zeros((2, len(runner.settings.log_info)))  # as of the last row
         settings = runner.settings
 
         def at_least_a_turn(every: int) -> int:
@@ -91,16 +120,20 @@ class Reporter:
     def next_row(self) -> int:
         """The next step at which a row may be due."""
         step = self._runner.step
-        if self._runner.waits_for_episode_end and passes(self._eval_every, self._evaluated_at, step):
+        waits = self._runner.waits_for_episode_end and not self._is_env_apart
+        if waits and passes(self._eval_every, self._evaluated_at, step):
             return step + 1
         return self._next_multiple(self._log_every)
 
+    def pause(self, must: bool) -> bool:
+        """Make way for an evaluation, if this is a time for one or it `must`. Returns whether it did."""
+        return self._is_env_apart or self._runner.pause(must, self._eval_every)
+
     def evaluate(self, episodes: int) -> Tally:
-        """The runner must have paused."""
+        """Call `pause` first."""
         runner = self._runner
         own = share_of(episodes, runner.ranks.rank, runner.ranks.size)
-        policy = functools.partial(runner.agent.act, explore=False)
-        played = evaluate(runner.factory.env, policy, len(own), own.start)
+        played = evaluate(self.env, _Deterministic(runner.agent), len(own), own.start)
         tally = Tally(*runner.ranks.total(Tally.of(played)))
         runner.resume_clock()
         return tally
@@ -113,7 +146,7 @@ class Reporter:
         is_last = step == runner.settings.steps
         evaluation = Tally()
         is_due = is_last or passes(self._eval_every, self._evaluated_at, step)
-        if episodes and is_due and runner.pause(must=is_last, eval_every=self._eval_every):
+        if episodes and is_due and self.pause(must=is_last):
             evaluation = self.evaluate(episodes)
             self._evaluated_at = step
 
@@ -122,6 +155,22 @@ class Reporter:
         if evaluation.episodes or is_last or passes(self._log_every, before, step):
             return self._row(evaluation)
         return None
+
+    def columns(self) -> list[str]:
+        """The names in metrics.csv that are the run's own."""
+        runner = self._runner
+        scores = ["return", "success", "eval_return", "eval_success"]
+        timings = ["seconds", *(f"{activity}_seconds" for activity in ACTIVITIES)]
+        infos = [f"info_{key}" for key in runner.settings.log_info]
+        return [
+            *COUNTS,
+            *scores,
+            *runner.agent.metric_names,
+            *runner.layout.metric_names,
+            *timings,
+            *infos,
+            "format",
+        ]
 
     def _row(self, evaluation: Tally) -> Metrics:
         runner = self._runner
@@ -134,7 +183,21 @@ class Reporter:
         }
         row["return"], row["success"] = recent.averages()
         row["eval_return"], row["eval_success"] = evaluation.averages()
-        return row | losses | {f"{activity}_seconds": seconds[activity] for activity in ACTIVITIES}
+        row |= losses | {f"{activity}_seconds": seconds[activity] for activity in ACTIVITIES}
+        return row | self._info_means()
+
+    def _info_means(self) -> Metrics:
+        """Over the steps since the last row whose infos had each key."""
+        runner = self._runner
+        keys = runner.settings.log_info
+        before = self._info_sums
+        self._info_sums = runner.info_sums()
+        unseen = [key for key, count in zip(keys, self._info_sums[1], strict=True) if not count]
+        if unseen and runner.step == runner.settings.steps:
+            warnings.warn(f"log_info names {unseen}, which no step's info had", stacklevel=2)
+        sums, counts = (self._info_sums - before).tolist()
+        means = [total / count if count else None for total, count in zip(sums, counts, strict=True)]
+        return {f"info_{key}": mean for key, mean in zip(keys, means, strict=True)}
 
     def checkpoint(self) -> state.StateDict:
         return {

@@ -12,16 +12,21 @@ import numpy as np
 from minitensor import state
 from minitensor.config.live import changed
 from minitensor.envs.preprocessed import preprocessing_of
-from minitensor.policy.policy import Policy
+from minitensor.policy.policy import Networks, Policy
 from minitensor.processes.plain_data import from_bytes, to_bytes
+from minitensor.rl import fine_tuning
 from minitensor.rl.assembly import Assembly
 from minitensor.rl.configuration import FREE
 from minitensor.rl.registry import defaults_of
 from minitensor.rl.reporting import Reporter
 from minitensor.runs import checkpoint, failures, migrations, resuming, segments
-from minitensor.runs.folder import CHECKPOINT_FILE, POLICY_FILE, abandon
+from minitensor.runs.folder import BEST_FILE, CHECKPOINT_FILE, POLICY_FILE, abandon
 from minitensor.runs.metrics import Metrics, MetricsLog
 from minitensor.runs.settings_file import write_settings
+
+
+def _score(row: Metrics) -> tuple[float, float]:
+    return row["eval_success"] or 0, row["eval_return"] or 0
 
 
 class Saver:
@@ -150,6 +155,20 @@ class Saver:
                 )
         if self._folder:
             self.policy().save(self._folder / POLICY_FILE)
+
+    def save_if_best(self, row: Metrics) -> None:
+        """If the next row has the best evaluation so far: the highest success, and then return.
+
+        The file also carries the networks, since the checkpoint will move on from them.
+        """
+        if self._folder is None or row["eval_return"] is None:
+            return
+        if all(_score(row) >= _score(earlier) for earlier in self.rows if earlier["eval_return"] is not None):
+            identity = self._assembly.identity
+            policy = self.policy()
+            arrays = fine_tuning.without_optimizers(self._runner.agent)
+            policy.networks = Networks(checkpoint.as_json(identity.settings), identity.spaces, arrays)
+            policy.save(self._folder / BEST_FILE)
 
     def _save_checkpoint(self) -> None:
         if not self._has_folder:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal
@@ -22,15 +24,16 @@ from minitensor.processes.stopping import deferred_signals
 from minitensor.processes.workers import WorkerError
 from minitensor.rl.agent import Agent
 from minitensor.rl.assembly import assembled
+from minitensor.rl.callbacks import AnyCallback, Callbacks, asks_to_stop
 from minitensor.rl.configuration import Configuration
-from minitensor.rl.reporting import Reporter, heading, passes, speed_advice
+from minitensor.rl.reporting import Reporter, has_reached_score, heading, passes, speed_advice
 from minitensor.rl.saving import Saver
 from minitensor.runs import failures, resuming
 from minitensor.runs import folder as run_folder
 from minitensor.runs.metrics import Metrics
 from minitensor.runs.progress import display
 
-Callback = Callable[[Metrics], object]
+_LOGGED_NAME = re.compile(r"[^\W\d][\w ./-]*")  # which is safe as a column of a CSV file
 _STOPPING = "stopping, with a checkpoint. Ctrl-C again stops at once, without one"
 
 
@@ -53,14 +56,18 @@ class Trainer:
         out: state.PathLike | Literal[True] | None = None,
         *,
         config: state.PathLike | None = None,
-        callback: Callback | None = None,
+        callback: AnyCallback | Sequence[AnyCallback] | None = None,
         progress: bool = False,
         mpi: bool = True,
         **settings: Any,
     ) -> None:
         self.folder: Path | None = None
         """The run's folder, if it has one."""
-        self._callback = callback
+        self._opened_at = time.monotonic()
+        self._has_started = False  # whether the callbacks' `on_start` has been called
+        self._is_in_callback = False
+        self._wants_to_stop = False
+        self._logged: Metrics = {}  # by `log`, for the next row
         self._shows_progress = progress
         self._unsent: list[Any] = []  # rank 0's changes, which the other ranks have yet to get
         self._is_finished = False  # with the other ranks
@@ -70,8 +77,7 @@ class Trainer:
 
         with contextlib.ExitStack() as stack:
             self._launched = stack.enter_context(launcher.joined(mpi))
-            if callback is not None and not callable(callback):
-                raise TypeError(f"callback must be a function of a row of metrics, got {callback!r}")
+            self._callbacks = Callbacks(callback)
             networks = {name: settings.pop(name, None) for name in ("actor", "critic", "encoder")}
             networks = {name: network for name, network in networks.items() if network is not None}
             resumed = resuming.saved_settings(None if out is True else out, self._launched)
@@ -89,7 +95,8 @@ class Trainer:
             self._assembly = stack.enter_context(assembled(given, self._launched, networks))
         self._runner = runner = self._assembly.runner
         self._ranks = runner.ranks
-        self._reporter = Reporter(runner)
+        self._reporter = Reporter(runner, self._assembly.eval_env)
+        runner.keeps_infos = self._callbacks.want_infos and not self._ranks.rank
         if self._backend.name == "cpu" and self._options["threads"] is None:
             self._options["threads"] = max(runner.layout.cores - runner.busy_workers(), 1)
 
@@ -128,7 +135,7 @@ class Trainer:
     @property
     def env(self) -> make.AnyEnv:
         """The environment that evaluation uses."""
-        return self._runner.factory.env
+        return self._reporter.env
 
     @property
     def step(self) -> int:
@@ -153,20 +160,38 @@ class Trainer:
         """The deterministic policy's mean `return` and `success`, on `eval_episodes` unseen episodes."""
         episodes = whole_number("episodes", episodes or self._runner.settings.eval_episodes or 10)
         self._check_is_open()
+        self._check_every_rank_calls("evaluate")
         with self._on_backend():
             self._send_changes()
-            self._runner.pause(must=True, eval_every=0)
+            self._reporter.pause(must=True)
             mean_return, success = self._reporter.evaluate(episodes).averages()
         return {"return": mean_return, "success": success}
 
+    def log(self, values: Mapping[str, float] | None = None, /, **more: float) -> None:
+        """Add numbers of your own to the next row of metrics. Each name becomes a column."""
+        for name, value in {**(values or {}), **more}.items():
+            if not _LOGGED_NAME.fullmatch(name) or name in self._reporter.columns():
+                raise ValueError(
+                    f"cannot log under {name!r}: a name must start with a letter, have only letters, digits "
+                    "and the signs _ . / -, and not be one of the run's own columns"
+                )
+            array = np.asarray(value)
+            if array.size != 1 or array.dtype.kind not in "fiub":
+                raise TypeError(f"only numbers can be logged, and {name} is {value!r}")
+            self._logged[name] = float(array.item())
+
     # Changing
+
+    def stop(self) -> None:
+        """From a callback, end `run_until` after the present steps, with a checkpoint."""
+        self._wants_to_stop = True
 
     def retune(self, **settings: float) -> None:
         """Change tunable settings of the agent, in every process. A checkpoint keeps the new values."""
         self._change(settings, [])
 
     def set_envs(self, **attributes: Any) -> None:
-        """Set attributes of every copy of the environment, in workers and ranks too, and the evaluation's."""
+        """Set attributes of every copy of the environment, in workers and ranks too; not an `eval_env`'s."""
         self._change({}, [EnvChange.of(False, name, [value], {}) for name, value in attributes.items()])
 
     def call_envs(self, method: str, *args: Any, **kwargs: Any) -> None:
@@ -195,7 +220,7 @@ class Trainer:
     # Running
 
     def run_until(self, step: int | None = None) -> bool:
-        """Train up to that step, or to `steps`. Returns False if the callback stopped it sooner.
+        """Train up to that step, or to `steps`. Returns False if a callback, a score or the time stopped it.
 
         Where it stops does not change what is learnt. Ctrl-C saves a checkpoint before it is raised.
         """
@@ -203,6 +228,8 @@ class Trainer:
         if stop > self.steps:
             raise ValueError(f"this run ends at steps={self.steps:,}, before {stop:,}: give it more steps")
         self._check_is_open()
+        if self._is_in_callback:
+            raise RuntimeError("a callback cannot call run_until, which is what calls it")
         if self._is_finished:  # this rank was an asynchronous worker, for as long as rank 0 trained
             return self.step >= stop
         notice = "" if self._ranks.rank else _STOPPING
@@ -226,19 +253,28 @@ class Trainer:
         """Every rank takes this path, so that they save and stop at the same steps."""
         runner = self._runner
         reporter = self._reporter
+        self._wants_to_stop = bool(self.metrics) and has_reached_score(runner.settings, self.metrics[-1])
+        if not self._has_started:
+            self._has_started = True
+            self._call_back("on_start")
         self._send_changes()
         runner.resume_clock()
         signal = 0
-        is_asked_to_stop = 0
+        is_asked_to_stop = self._ranks.largest(self._wants_to_stop)
         while (runner.step < stop or reporter.reported_at < runner.step) and not (signal or is_asked_to_stop):
             before = runner.step
             row = self._advance(stop)
-            wants_to_stop = row is not None and not self._ranks.rank and self._log(row, show)
+            if runner.keeps_infos and runner.step > before:
+                self._call_back("on_steps", runner.take_infos())
+            if row is not None and not self._ranks.rank:
+                self._log(row, show)
+            if time.monotonic() - self._opened_at >= 60 * runner.settings.max_minutes:
+                self._stop_because(f"max_minutes={runner.settings.max_minutes:g} have passed")
             is_checkpoint_due = passes(reporter.checkpoint_every, before, runner.step)
             # One message tells every rank what any of them has seen.
             signal, is_asked_to_stop, has_changes, saves = self._ranks.largest_of_each(
                 signals[0] if signals else runner.signal,
-                wants_to_stop,
+                self._wants_to_stop,
                 len(self._unsent),
                 is_checkpoint_due and self._saver.wants_checkpoint(),
             )
@@ -273,9 +309,34 @@ class Trainer:
             error.args = (f"at step {runner.step_in_progress:,}: {error}",)
             raise
 
-    def _log(self, row: Metrics, show: Callable[[Metrics], None] | None) -> bool:
-        """Returns whether the callback asks to stop."""
-        self._saver.log(row)
+    def _call_back(self, method: str, *arguments: Any) -> None:
+        if not self._ranks.rank:
+            for callback in self._callbacks.objects:
+                self._call(getattr(callback, method), self, *arguments)
+
+    def _call(self, function: Callable[..., object], *arguments: Any) -> None:
+        self._is_in_callback = True
+        try:
+            if asks_to_stop(function(*arguments)):
+                self.stop()
+        finally:
+            self._is_in_callback = False
+
+    def _stop_because(self, reason: str) -> None:
+        self.stop()
+        if self._shows_progress and not self._ranks.rank:
+            with contextlib.suppress(OSError):
+                print(f"stopping at step {self.step:,}: {reason}", flush=True)
+
+    def _log(self, row: Metrics, show: Callable[[Metrics], None] | None) -> None:
+        try:
+            self._saver.save_if_best(row)  # before a callback can change the agent
+            for callback in self._callbacks.objects:
+                self._call(callback.on_row, self, row | self._logged)
+        finally:
+            row |= self._logged
+            self._logged = {}
+            self._saver.log(row)
         if show:
             with contextlib.suppress(OSError):  # a closed pipe or terminal must not cost the run
                 show(row)
@@ -284,18 +345,22 @@ class Trainer:
                     print(advice, flush=True)
         if row["eval_return"] is not None:
             self._saver.save_policy()
-        answer = self._callback(dict(row)) if self._callback else None
-        return isinstance(answer, bool | np.bool_) and bool(answer)
+        if has_reached_score(self._runner.settings, row):
+            self._stop_because("the evaluation has reached the score")
+        for function in self._callbacks.functions:
+            self._call(function, dict(row))
 
     # Saving
 
     def state_dict(self) -> state.StateDict:
         """All that a checkpoint holds, the replay buffer included. Under mpiexec, use rank 0's."""
+        self._check_every_rank_calls("state_dict")
         with self._on_backend():
             return self._saver.copy_of_arrays()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a state of this run, or of another with the same agent, spaces and sizes."""
+        self._check_every_rank_calls("load_state_dict")
         self._check_is_open()
         with self._on_backend():
             self._send_changes()
@@ -306,6 +371,10 @@ class Trainer:
     def _check_is_open(self) -> None:
         if self._is_closed:
             raise RuntimeError("this Trainer is closed")
+
+    def _check_every_rank_calls(self, name: str) -> None:
+        if self._is_in_callback and self._ranks.size > 1:
+            raise RuntimeError(f"{name} needs every rank, and a callback runs on rank 0 alone")
 
     def _finish(self) -> None:
         self._is_finished = True
@@ -324,6 +393,15 @@ class Trainer:
         if self._is_closed:
             return
         self._is_closed = True
+        try:
+            self._shut_down(kind, error, trace)
+        finally:
+            if self._has_started:
+                self._call_back("on_end")
+
+    def _shut_down(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         if error is not None or self._is_finished:
             # Other ranks would not join in a checkpoint.
             if not (self._is_finished or self._has_failed or self._ranks.size > 1):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from minitensor import state
 from minitensor.envs import make
 from minitensor.policy.policy import Policy
 from minitensor.rl.agent import Agent
-from minitensor.rl.trainer import Callback, Trainer
+from minitensor.rl.callbacks import AnyCallback
+from minitensor.rl.trainer import Trainer
 from minitensor.runs.metrics import Metrics
 
 
@@ -35,7 +37,7 @@ def train(
     out: state.PathLike | None = None,
     *,
     config: state.PathLike | None = None,
-    callback: Callback | None = None,
+    callback: AnyCallback | Sequence[AnyCallback] | None = None,
     progress: bool = False,
     mpi: bool = True,
     **settings: Any,
@@ -43,12 +45,16 @@ def train(
     """Train an agent in the folder `out`, or go on with the run that is there.
 
     `env` is a Gymnasium id, "module:Id", "module:function", a function that makes an environment, or an
-    environment, which may be a vector one. Settings come from the defaults, then `preset`, then the TOML file
-    `config`, then the arguments; one named "env.key" is passed to the environment. `algo` is a built-in
-    agent's name, "module:Class" or a class; without it, the spaces choose the agent. One with a replay
-    buffer uses hindsight wherever there are goals. `callback` gets each row of metrics, and stops the run by
-    returning True. `demos` names a Minari dataset to learn from. A run that is resumed keeps its own
-    algorithm and settings, where none is named.
+    environment, which may be a vector one or a Stable-Baselines3 VecEnv. `env_kwargs` are its arguments, and
+    so is any setting named "env.key". `algo` is a built-in agent's name, "module:Class" or a class; without
+    it, the spaces choose the agent. One with a replay buffer uses hindsight wherever there are goals.
+
+    Settings come from the defaults, then `preset`, then the TOML file `config`, then the arguments. A run
+    that is resumed keeps its own algorithm and settings, where none is named. `demos` names a Minari dataset
+    to learn from, `init` a run to fine-tune, and `eval_env` another environment to evaluate on.
+
+    `callback` is a `Callback`, a function of each row of metrics, or a list of them. Returning True stops
+    the run.
 
     In a process that mpiexec or srun started, all the ranks train one agent, unless `mpi` is false.
     """

@@ -18,7 +18,7 @@ import numpy as np
 from minitensor import state
 from minitensor.runs import migrations, segments
 from minitensor.runs.folder import CHECKPOINT_FILE
-from minitensor.runs.metrics import COUNTS, Metrics
+from minitensor.runs.metrics import COUNTS, Metrics, columns_of
 
 _SMALL_BYTES = 4 * 2**20
 _TRAINING_PER_SAVING = 20  # seconds of training for each second that a large checkpoint takes
@@ -49,8 +49,9 @@ def as_json(value: Any) -> Any:
 
 
 def write(folder: Path, identity: Identity, arrays: state.StateDict, rows: Sequence[Metrics]) -> None:
-    table = np.array([list(row.values()) for row in rows], np.float64)  # None becomes NaN
-    run = as_json(identity._asdict()) | {"metrics": list(rows[0]) if rows else []}
+    names = columns_of(rows)
+    table = np.array([[row.get(name) for name in names] for row in rows], np.float64)  # None becomes NaN
+    run = as_json(identity._asdict()) | {"metrics": names}
     arrays = segments.write(folder, arrays)
     state.write_file(folder / CHECKPOINT_FILE, {**arrays, "metrics": table}, {"checkpoint": run})
     segments.remove_unused(folder, arrays)

@@ -20,8 +20,9 @@ from minitensor.state import DRAFT_SUFFIX, PathLike
 SETTINGS_FILE = "settings.toml"
 METRICS_FILE = "metrics.csv"
 POLICY_FILE = "policy.safetensors"
+BEST_FILE = "best.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
-_FILES = (SETTINGS_FILE, METRICS_FILE, POLICY_FILE, CHECKPOINT_FILE)
+_FILES = (SETTINGS_FILE, METRICS_FILE, POLICY_FILE, BEST_FILE, CHECKPOINT_FILE)
 _LOCK_FILE = ".lock"
 
 

@@ -20,6 +20,11 @@ COUNTS = ("step", "episodes", "updates")
 ACTIVITIES = ("simulation", "inference", "learning", "communication", "waiting")
 
 
+def columns_of(rows: Iterable[Metrics]) -> list[str]:
+    """A callback may begin to log a value at any row."""
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
 def _as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     cells = ([f"{cell:.6g}" if isinstance(cell, float) else cell for cell in row] for row in rows)
@@ -34,6 +39,7 @@ class MetricsLog:
         self._path = folder / METRICS_FILE
         self._tensorboard = None
         self.rows = list(rows)
+        self._columns: list[str] = []  # of the file
         if tensorboard:
             writer = needs_extra("tensorboardX", "viz", "logging for TensorBoard").SummaryWriter
             events = folder / "tensorboard"
@@ -49,9 +55,12 @@ class MetricsLog:
             self._log_to_tensorboard(row)
 
     def _write_all(self) -> None:
-        header = [*self.rows[0], "format"]
-        body = [[*row.values(), state.FORMAT_VERSION] for row in self.rows]
-        state.write_atomically(self._path, lambda draft: draft.write_bytes(_as_csv([header, *body])))
+        self._columns = columns_of(self.rows)
+        lines = [[*self._columns, "format"], *map(self._cells, self.rows)]
+        state.write_atomically(self._path, lambda draft: draft.write_bytes(_as_csv(lines)))
+
+    def _cells(self, row: Metrics) -> list[Any]:
+        return [*map(row.get, self._columns), state.FORMAT_VERSION]
 
     def _log_to_tensorboard(self, row: Metrics) -> None:
         for name, value in row.items():
@@ -60,11 +69,11 @@ class MetricsLog:
 
     def append(self, row: Metrics) -> None:
         self.rows.append(row)
-        if len(self.rows) == 1:
+        if row.keys() - self._columns:
             self._write_all()
         else:
             with state.naming(self._path), open(self._path, "ab") as file:
-                file.write(_as_csv([[*row.values(), state.FORMAT_VERSION]]))
+                file.write(_as_csv([self._cells(row)]))
         self._log_to_tensorboard(row)
 
     def close(self) -> None:

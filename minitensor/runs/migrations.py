@@ -34,7 +34,7 @@ Header = dict[str, Any]
 
 # A run that was saved before a setting existed takes that setting's default. If the default is not how such
 # runs behaved, give the value that is here.
-VALUES_BEFORE_THEY_EXISTED: dict[str, Any] = {"images": "off"}
+VALUES_BEFORE_THEY_EXISTED: dict[str, Any] = {"images": "off", "masks": "off"}
 
 _SETTINGS_OF_FORMAT_1 = """
     act_on_cpu acting_polyak action_penalty activation actor_every actor_lr batch_size batches_per_draw

@@ -69,13 +69,13 @@ def rebuilt(arrays: state.StateDict, description: Mapping[str, Any], actor: Laye
     # mean and leaves its spread, and equal ones average quantiles.
     readout = [[float(weight)] for weight in description["readout"]]
 
-    def encoded_actions(vectors: Tensor) -> Tensor:
+    def outputs(vectors: Tensor) -> Tensor:
         output = network.predict(inputs(vectors))
         if len(readout) > 1:
             groups = output.reshape(len(output), len(readout), actions.outputs)
             output = (groups * readout).sum(axis=1)
         output = output.reshape(len(output), actions.outputs)  # which checks the width that it claims
-        return actions.best(tanh(output) if description["adds_tanh"] else output)
+        return tanh(output) if description["adds_tanh"] else output
 
     backend = (
         next((parameter.backend for parameter in actor.parameters()), "numpy")
@@ -90,4 +90,4 @@ def rebuilt(arrays: state.StateDict, description: Mapping[str, Any], actor: Laye
         network.load_state_dict(state.under("actor", arrays))
         inputs = NetworkInput(observations, **description["input"])
         state.restore(inputs.tensors(), state.under("input", arrays))
-        return Policy.traced(observations, actions, encoded_actions)
+        return Policy.traced(observations, actions, outputs)

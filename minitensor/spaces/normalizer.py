@@ -7,6 +7,7 @@ from typing import Any
 
 from minitensor import state
 from minitensor.functions import concat, maximum, ones, sqrt, zeros
+from minitensor.spaces import history
 from minitensor.spaces.observations import Observations
 from minitensor.tensor import Tensor
 
@@ -54,7 +55,10 @@ class Normalizer:
 
 
 class NetworkInput:
-    """The normalised observation, then the goal, then with `relative_goal` the desired − achieved goal."""
+    """Normalised: any earlier observations, the present one, the goal, and the desired − achieved goal.
+
+    The last is there only with `relative_goal`.
+    """
 
     def __init__(self, observations: Observations, clip: float, min_std: float, relative_goal: bool) -> None:
         self.observations = observations
@@ -65,7 +69,11 @@ class NetworkInput:
         self._relative_goal = relative_goal
         self.observation = Normalizer(observations.proper.stop, min_std)
         self.goal = Normalizer(observations.goal_width, min_std)
-        self.width = observations.width - (0 if relative_goal else observations.goal_width)
+        history_width = (observations.additions.history - 1) * observations.shared.stop
+        self.goal_width = observations.goal_width * (2 if relative_goal else 1)
+        self.width = history_width + observations.proper.stop + self.goal_width
+        # Its columns that only a critic sees.
+        self.privileged = slice(history_width + observations.shared.stop, self.width - self.goal_width)
 
     def describe(self) -> dict[str, Any]:
         return {"clip": self._clip, "min_std": self._min_std, "relative_goal": self._relative_goal}
@@ -79,12 +87,17 @@ class NetworkInput:
     def __call__(self, vectors: Tensor) -> Tensor:
         """(batch, observations.width) to (batch, width)"""
         layout = self.observations
-        if not layout.goal_width:
-            return self.observation(vectors).clip(-self._clip, self._clip)
-        parts = [self.observation(vectors[:, layout.proper]), self.goal(vectors[:, layout.desired])]
-        if self._relative_goal:
+        parts = [self.observation(vectors[:, layout.proper])]
+        if layout.additions.history > 1:
+            shift = self.observation.shift[layout.shared]
+            scale = self.observation.scale[layout.shared]
+            parts.insert(0, ((history.earlier(layout, vectors) - shift) * scale).reshape(len(vectors), -1))
+        if layout.goal_width:
+            parts.append(self.goal(vectors[:, layout.desired]))
+        if layout.goal_width and self._relative_goal:
             parts.append((vectors[:, layout.desired] - vectors[:, layout.achieved]) * self.goal.scale)
-        return concat(parts, axis=1).clip(-self._clip, self._clip)
+        joined = concat(parts, axis=1) if len(parts) > 1 else parts[0]
+        return joined.clip(-self._clip, self._clip)
 
     def coefficients(self) -> list[Tensor]:
         """The tensors that normalising reads."""

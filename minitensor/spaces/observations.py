@@ -8,19 +8,32 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minitensor.backends.dtypes import Array
 from minitensor.checks import unknown
-from minitensor.functions import arange, concat, zeros
+from minitensor.functions import arange, concat, ones, zeros
 from minitensor.spaces.images import IMAGE_RULES, Images, image_format
 from minitensor.spaces.leaves import Leaf
 from minitensor.tensor import Tensor
 
 GOAL_KEYS = ("desired_goal", "achieved_goal")
+MASK_KEY = "action_mask"  # in an observation, or in an info
+
+
+class Additions(NamedTuple):
+    """What an agent keeps in the vector besides the observation, so that it is stored with every step."""
+
+    mask: int = 0  # the width of the action mask
+    history: int = 1  # how many observations the networks see, the present one included
+    state: int = 0  # the width of the recurrent state
+    noise: int = 0  # and of the exploration noise's state
+    privileged: tuple[str, ...] = ()  # the keys that only a critic sees
+
+
+NO_ADDITIONS = Additions()
 
 
 def is_a(space: Any, *kinds: str) -> bool:
@@ -69,20 +82,43 @@ def _decoded(leaves: Sequence[Leaf], rows: Array, images: Sequence[Array] = ()) 
 
 
 def row_of(batch: Any, at: int) -> Any:
-    """One row of an array, or of each array in a nested dict."""
+    """One row of an array, or of each array in nested dicts and tuples."""
+    if isinstance(batch, tuple):
+        return tuple(row_of(part, at) for part in batch)
     if isinstance(batch, dict):
         return {key: row_of(part, at) for key, part in batch.items()}
     return batch[at]
 
 
+def _privileged(leaves: Sequence[Leaf], keys: Sequence[str]) -> list[Leaf]:
+    known = [str(leaf.path[0]) for leaf in leaves if leaf.path]
+    for key in keys:
+        if not known:
+            raise ValueError(f"privileged names {key!r}, but the observation has no keys, goals apart")
+        if key not in known:
+            raise unknown("key in privileged:", key, known)
+    found = [leaf for leaf in leaves if leaf.path and str(leaf.path[0]) in keys]
+    for leaf in found:
+        if leaf.image:
+            raise ValueError(
+                f"{leaf.name} is an image, and the actor shares the encoder: it cannot be privileged"
+            )
+    return found
+
+
 class Observations:
     """An observation space's layout as a vector.
 
-    Its columns are three slices: `proper` is everything but the goals, then come `desired` and `achieved`.
-    The last two are empty unless the space has both goals. Its `images` are not part of the vector.
+    Its `images` are not part of the vector. The columns are these slices, in order, and any may be empty:
+
+        proper    everything but the goals: `shared`, which the actor sees too, and then `privileged`
+        mask      the actions that are allowed
+        memory    what the actor carries from the step before: `history`, `state` and `noise`
+        desired, achieved    the goals, if the space has both
     """
 
-    def __init__(self, leaves: Sequence[Leaf]) -> None:
+    def __init__(self, leaves: Sequence[Leaf], additions: Additions = NO_ADDITIONS) -> None:
+        self.additions = additions
         desired, achieved = ([leaf for leaf in leaves if leaf.path[:1] == [key]] for key in GOAL_KEYS)
         if not (desired and achieved):
             desired = achieved = []
@@ -94,26 +130,56 @@ class Observations:
                 "the two must have the same space"
             )
         goals = desired + achieved
-        self.leaves = [leaf for leaf in leaves if leaf not in goals]
+        others = [leaf for leaf in leaves if leaf not in goals]
+        self.privileged_leaves = _privileged(others, additions.privileged)
+        shared = [leaf for leaf in others if leaf not in self.privileged_leaves]
+        self.leaves = shared + self.privileged_leaves
         self.leaves += [replace(leaf, image={}) for leaf in goals]  # relabelling needs goals in the vector
         self._goal_leaves = [replace(leaf, image={}) for leaf in desired]
         self.images = Images([leaf for leaf in self.leaves if leaf.image])
         self._vector_leaves = [leaf for leaf in self.leaves if not leaf.image]
-        ends = np.cumsum([0, *(leaf.width for leaf in self._vector_leaves)]).tolist()
-        self._columns = [slice(start, stop) for start, stop in pairwise(ends)]  # each leaf's
-        self.width: int = ends[-1]
-        if not (self.width or self.images):
+        self.mask_leaves = [leaf for leaf in leaves if leaf.path[:1] == [MASK_KEY]]
+        self._place_columns(sum(leaf.width for leaf in shared if not leaf.image))
+        if not (self.proper.stop or self.goal_width or self.images):
             raise ValueError("the observation space is empty")
-        self.proper = slice(0, self.width - 2 * self.goal_width)
-        self.desired = slice(self.proper.stop, self.width - self.goal_width)
-        self.achieved = slice(self.desired.stop, self.width)
+
+    def _place_columns(self, shared_width: int) -> None:
+        self.width = 0
+
+        def take(width: int) -> slice:
+            self.width += width
+            return slice(self.width - width, self.width)
+
+        additions = self.additions
+        self.shared = take(shared_width)
+        self.privileged = take(sum(leaf.width for leaf in self.privileged_leaves))
+        self.mask = take(additions.mask)
+        # A flag for whether the episode has begun, and then the earlier observations.
+        self.history = take(1 + (additions.history - 1) * shared_width if additions.history > 1 else 0)
+        self.state = take(additions.state)
+        self.noise = take(additions.noise)
+        self.desired = take(self.goal_width)
+        self.achieved = take(self.goal_width)
+        self.proper = slice(0, self.privileged.stop)
+        self.memory = slice(self.history.start, self.noise.stop)
+        self.memory_width: int = self.memory.stop - self.memory.start
+        self.remembered_width = self.state.stop - self.history.start  # the memory that a policy needs
+        self.added_width = additions.mask + self.memory_width
+
+        self._columns = []  # each vector leaf's
+        start = 0
+        for leaf in self._vector_leaves:
+            if start == self.proper.stop:
+                start = self.desired.start
+            self._columns.append(slice(start, start + leaf.width))
+            start += leaf.width
 
     @classmethod
-    def of(cls, space: Any, images: str = "off") -> Observations:
+    def of(cls, space: Any, images: str = "off", additions: Additions = NO_ADDITIONS) -> Observations:
         """`images` is the rule that says which arrays are images. With "off", all are flattened."""
         if images not in IMAGE_RULES:
             raise unknown("value for images:", images, IMAGE_RULES)
-        return cls(list(_leaves(space, [], images)))
+        return cls(list(_leaves(space, [], images)), additions)
 
     @classmethod
     def from_description(cls, description: Sequence[Mapping[str, Any]]) -> Observations:
@@ -132,7 +198,10 @@ class Observations:
         return ", ".join(f"{leaf.name} {extent(leaf)}" for leaf in self.leaves)
 
     def encode(self, observation: Any) -> Array:
-        """A new array of shape (width,), or (..., width) for a batch of observations."""
+        """A new array of shape (width,), or (..., width) for a batch of observations.
+
+        Its mask allows every action, and its memory is that of an episode's first step.
+        """
         arrays = [leaf.find(observation) for leaf in self._vector_leaves]
         leaf = (self._vector_leaves or self.leaves)[0]
         first = arrays[0] if arrays else leaf.find(observation)
@@ -167,7 +236,7 @@ class Observations:
         """`encode` in Tensor code, for a batch of `count` observations: (count, width)."""
         if not self.width:
             return zeros((count, 0))
-        parts = []
+        parts = [] if self._vector_leaves else [zeros((count, 0))]
         for leaf in self._vector_leaves:
             flat = leaf.find_tensor(observation, count).reshape(count, -1)
             for at, (choices, first) in enumerate(zip(leaf.categories, leaf.starts, strict=True)):
@@ -177,10 +246,40 @@ class Observations:
             if not leaf.categories:
                 parts.append(flat)
         joined = parts[0] if len(parts) == 1 else concat(parts, axis=1)
-        return joined if joined.dtype == np.float32 else joined.astype("float32")
+        return self.with_additions(joined if joined.dtype == np.float32 else joined.astype("float32"))
+
+    def with_additions(self, vectors: Tensor) -> Tensor:
+        """From the leaves' columns alone to (count, width), with the mask and the memory of `encode`."""
+        if not self.added_width:
+            return vectors
+        count = len(vectors)
+        added = [ones((count, self.additions.mask)), zeros((count, self.memory_width))]
+        return concat([vectors[:, self.proper], *added, vectors[:, self.proper.stop :]], axis=1)
+
+    @property
+    def own_mask_width(self) -> int:
+        """How many numbers the observation has under the key "action_mask"."""
+        return sum(math.prod(leaf.shape) for leaf in self.mask_leaves)
+
+    @property
+    def has_own_mask(self) -> bool:
+        """Whether the `mask` columns are filled from there."""
+        return 0 < self.additions.mask == self.own_mask_width
+
+    def own_mask(self, observation: Any) -> Array:
+        """Those numbers, for one observation or a batch of them: (n, own_mask_width)."""
+        parts = [leaf.find(observation).reshape(-1, math.prod(leaf.shape)) for leaf in self.mask_leaves]
+        return np.concatenate(parts, axis=1).astype(bool)
+
+    def own_mask_tensor(self, observation: Any, count: int) -> Tensor:
+        parts = [leaf.find_tensor(observation, count).reshape(count, -1) != 0 for leaf in self.mask_leaves]
+        return concat(parts, axis=1).astype("float32")
 
     def _joined(self, arrays: Sequence[Array], batch: tuple[int, ...]) -> Array:
         vector = np.empty((*batch, self.width), np.float32)
+        if self.added_width:
+            vector[..., self.mask] = 1
+            vector[..., self.memory] = 0
         for leaf, array, columns in zip(self._vector_leaves, arrays, self._columns, strict=True):
             leaf.encode(array, vector[..., columns])
         # The dot product is the quicker test, but it can overflow on finite values.
@@ -211,6 +310,8 @@ class Observations:
 
     def decode(self, rows: Array, pixels: Array | None = None) -> Any:
         """Vectors (n, width) and their pixels as one observation whose arrays have a leading axis of n."""
+        if self.added_width:
+            rows = np.delete(rows, slice(self.mask.start, self.memory.stop), axis=1)
         return _decoded(self.leaves, rows, () if pixels is None else self.images.decode(pixels))
 
     def decode_each(self, rows: Array, pixels: Array | None = None) -> list[Any]:

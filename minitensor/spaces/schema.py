@@ -79,6 +79,11 @@ class Schema:
         self.fields[name] = field
 
     @property
+    def choice_width(self) -> int:
+        """Of what an actor gives while it explores: the action, the extras, and the next step's memory."""
+        return self.actions.width + sum(self.extras.values()) + self.observations.memory_width
+
+    @property
     def step_bytes(self) -> int:
         return sum(width * np.dtype(dtype).itemsize for dtype, width in self.widths.items())
 

@@ -56,7 +56,10 @@ def test_a_module_beside_the_user(tmp_path):
         ("train CartPole-v1 --algo sac", "SAC needs Box actions, and the action space is Discrete(2)"),
         ("train Pendulum-v1 --algo dqn", "DQN needs Discrete actions"),
         ("train Pendulum-v1 --set noise=1", "sac, which was chosen for Box actions, has no setting 'noise'"),
-        ("train CartPole-v1 --algo ppo --set n_step=3", "It is for algo=ddpg, td3, sac, d4pg, dqn, rainbow"),
+        (
+            "train CartPole-v1 --algo ppo --set n_step=3",
+            "It is for algo=ddpg, td3, sac, tqc, d4pg, dqn, rainbow",
+        ),
         ("train minitensor/Pendulum-v0 --set workers=1", "workers does not apply"),
         ("train Pendulum-v1 --algo d4pg --set critic_embedding=4", "needs quantiles"),
         ("train Pendulum-v1 --algo dddpg", "Did you mean 'ddpg'"),

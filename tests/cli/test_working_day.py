@@ -15,6 +15,7 @@ import pytest
 import minitensor as mt
 from minitensor import rl
 from minitensor.runs import plots
+from minitensor.runs.groups import find_groups
 from minitensor.runs.metrics import read_metrics
 from minitensor.runs.settings_file import read_settings
 from tests.cli.test_cli import BRIEF
@@ -83,7 +84,7 @@ def test_seeds_equal_single_runs_and_plot_as_one_group(cli, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     cli("train", POINT, *BRIEF, "--seed", "5", "--out", "alone")
     np.testing.assert_equal(mt.load("group/seed-5/policy.safetensors"), mt.load("alone/policy.safetensors"))
-    groups = plots.find_groups([Path("group"), Path("alone")], {"seed"})
+    groups = find_groups([Path("group"), Path("alone")], {"seed"})
     assert [(group.label, len(group.runs)) for group in groups] == [("group", 3), ("alone", 1)]
     assert cli("plot", "group", "alone", "--x", "seconds", "--y", "return", "--out", "a.svg")[0] == 0
     assert "group (median and range of 3 seeds)" in Path("a.svg").read_text()
@@ -91,7 +92,7 @@ def test_seeds_equal_single_runs_and_plot_as_one_group(cli, tmp_path):
     assert Path("group/plot.png").read_bytes().startswith(b"\x89PNG")
     assert "Did you mean 'success'" in cli("plot", "group", "--y", "sucess")[2]
     shutil.copytree("alone", "again")
-    assert [len(group.runs) for group in plots.find_groups([Path("alone"), Path("again")], {"seed"})] == [
+    assert [len(group.runs) for group in find_groups([Path("alone"), Path("again")], {"seed"})] == [
         1,
         1,
     ]

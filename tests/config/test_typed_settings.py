@@ -98,7 +98,7 @@ def test_an_argument_of_the_environment_stays_plain(text, value):
         ("sac", "learning_starts", "Did you mean 'random_steps'?"),
         ("sac", "gradient_steps", "Did you mean 'updates_per_step'"),
         ("sac", "tau", "'polyak' (1 - tau)"),
-        ("sac", "env_kwargs", "env.KEY=VALUE"),
+        ("sac", "env_args", "env.KEY=VALUE"),
     ],
 )
 def test_another_librarys_name_points_to_ours(resolve, algo, name, hint):

@@ -8,7 +8,7 @@ import pytest
 from minitensor import rl
 from minitensor.cli import main
 from minitensor.envs import evaluation, make, stalls
-from minitensor.envs.episodes import play
+from minitensor.envs.playing import play
 from tests.conftest import needs
 
 TINY = {

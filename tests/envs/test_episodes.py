@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from minitensor.envs import episodes
+from minitensor.envs import episodes, playing
 from minitensor.envs.evaluation import evaluate
 from tests.toy_envs import Endless, Point
 
 
 def test_transitions_are_copies_though_the_environment_reuses_its_array():
-    steps = [step for step, _ in episodes.play(Point(length=3), lambda _: np.float32([10, 1]), seed=0)]
+    steps = [step for step, _ in playing.play(Point(length=3), lambda _: np.float32([10, 1]), seed=0)]
     moves = [step.next_observation["observation"][0] - step.observation["observation"][0] for step in steps]
     assert moves == pytest.approx([0.25] * 3)
 

@@ -10,6 +10,7 @@ import onnxruntime
 
 import minitensor as mt
 from minitensor import trees
+from minitensor.policy.export import c_header, onnx_model
 from tests.conftest import needs
 
 WARNINGS = [
@@ -87,3 +88,30 @@ class Header:
         results = [np.zeros(shape, dtype) for shape, dtype in self.outputs]
         assert self.run(*(np.array(x, order="C") for x in leaves(example)), *results) == 0
         return results
+
+
+def policy_in_onnx(policy):
+    """A function from the inputs, by name, to the outputs, by name."""
+    session = onnxruntime.InferenceSession(onnx_model.render(policy, "policy", ""))
+    names = [port.name for port in session.get_outputs()]
+    return lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def policy_in_c(policy, folder):
+    """A function of the arrays before `action`, which gives the status and the action."""
+    needs(shutil.which("cc"), "a C compiler")
+    header = c_header.render(policy, "policy", "").decode()
+    parameters = re.search(r"static inline int policy_act\((.*?)\)", header)[1]
+    arguments = ", ".join(re.findall(r"\*(\w+)", parameters))
+    (folder / "policy.c").write_text(
+        f"{header}\nint act({parameters}) {{ return policy_act({arguments}); }}\n"
+    )
+    command = ["cc", "-std=c99", "-shared", "-fPIC", *WARNINGS, *ALONE, "policy.c", "-o", "policy.so"]
+    subprocess.run(command, cwd=folder, check=True)
+    library = ctypes.CDLL(str(folder / "policy.so"))
+
+    def act(*arrays):
+        action = np.zeros(policy.actions.width, np.float32)
+        return library.act(*(array.ctypes.data_as(ctypes.c_void_p) for array in (*arrays, action))), action
+
+    return act

@@ -3,7 +3,7 @@ import pytest
 
 import minitensor as mt
 from minitensor import state
-from minitensor.envs.episodes import play
+from minitensor.envs.playing import play
 from minitensor.rl import DDPG
 from tests.processes import python
 from tests.toy_envs import Point

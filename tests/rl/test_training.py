@@ -65,6 +65,7 @@ def test_the_folder_and_the_counts():
     run = rl.train(env, **BRIEF | {"steps": 210}, updates_per_step=0.3, eval_every=100, eval_episodes=2)
     assert sorted(path.name for path in run.folder.iterdir()) == [
         ".lock",
+        "best.safetensors",
         "checkpoint.safetensors",
         "metrics.csv",
         "policy.safetensors",

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from minitensor.envs.copies import Copies
 from minitensor.envs.episodes import Transition
 from minitensor.envs.remote.connection import Connection
 from minitensor.envs.remote.endpoint import Endpoint
@@ -97,7 +98,7 @@ class RemoteEnv(gymnasium.Env[Any, Any]):
         self.connection.close()
 
 
-class RemoteCopies:
+class RemoteCopies(Copies):
     """Copies of a served environment, on a connection of their own. One round trip steps them all."""
 
     seeds_each_episode = True

@@ -9,13 +9,21 @@ from minitensor import state
 from minitensor.backends import selection
 from minitensor.backends.dtypes import FLOAT32
 from minitensor.backends.memory import View, row_major_strides
+from minitensor.functions import concat
 from minitensor.policy.export import c_loops, standalone, weights
 from minitensor.policy.export.c_loops import TYPES
 from minitensor.policy.export.c_program import Program, template
 from minitensor.policy.export.model import Model, Port
 from minitensor.policy.policy import Policy
 from minitensor.policy.trace import record
+from minitensor.spaces.actions import parts_of
 from minitensor.tensor import Tensor
+
+_PARAMETERS = {"mask": "const float *mask", "state": "float *state"}
+_REMARKS = {
+    "mask": "`mask` has a 1 for each allowed action, and else a 0. If it allows none, the result is 1.",
+    "state": "`state` is its memory, which each call updates. Set it to zeros as an episode begins.",
+}
 
 
 def _copying(program: Program, view: View, port: Port) -> list[str]:
@@ -58,6 +66,19 @@ def render_network(model: Model, name: str) -> bytes:
     return header.encode("ascii")
 
 
+def _places_in_action(policy: Policy, name: str) -> list[str]:
+    """For a Dict or a Tuple, whose parts lie side by side."""
+    lines = []
+    place = 0
+    for part_name, part in zip(standalone.action_names(policy), parts_of(policy.actions), strict=True):
+        if part.path:
+            lines.append(
+                f"#define {name.upper()}_AT_{part_name.upper()} {place} /* {part.actions.width} x number */"
+            )
+        place += part.actions.width
+    return lines
+
+
 def render(policy: Policy, name: str, env_name: str, int8: bool = False) -> bytes:
     """A function from one array, with the observation's fields side by side, to the action."""
     weights.check_exportable(policy.trace, "policy")
@@ -72,22 +93,39 @@ def render(policy: Policy, name: str, env_name: str, int8: bool = False) -> byte
         places[field] = slice(size, size + count)
         size += count
 
-    def act(observation: Tensor) -> list[Tensor]:
+    others = standalone.other_inputs(policy)
+    layout += [f"#define {name.upper()}_{other.upper()}_SIZE {width}" for other, width in others.items()]
+    layout += _places_in_action(policy, name)
+
+    def act(observation: Tensor, *given: Tensor) -> list[Tensor]:
         parts = []
         for field, leaf in fields.items():
             part = observation[:, places[field]].reshape(1, *leaf.shape)
             parts.append(part.astype("int64") if leaf.categories else part)
-        action, fault = standalone.act(policy, parts)
-        return [action.reshape(1, -1), fault]
+        actions, next_state, fault = standalone.act(policy, parts, dict(zip(others, given, strict=True)))
+        flat = [action.reshape(1, -1) for action in actions]
+        return [
+            flat[0] if len(flat) == 1 else concat([x.astype("float32") for x in flat], axis=1),
+            fault,
+            *next_state,
+        ]
 
     with selection.using(selection.named("numpy")):
-        trace = record(act, ((size,), FLOAT32))
-    program = Program(trace, name, ["observation"], int8)
-    action, fault = trace.outputs
+        trace = record(act, *(((width,), FLOAT32) for width in (size, *others.values())))
+    program = Program(trace, name, ["observation", *others], int8)
+    action, fault, *next_state = trace.outputs
+    parameters = ["const float *observation", *(_PARAMETERS[other] for other in others), "float *action"]
+    keeping = "".join(
+        f"\n  for (long i = 0; i < {view.size}; ++i) state[i] = {program.element(view, '_i')};"
+        for view in next_state
+    )
     header = template("policy.h.template").substitute(
         program.parts(),
         environment=re.sub(r"[^A-Za-z0-9_.:-]+", "_", env_name) or "an unnamed environment",
         format=state.FORMAT_VERSION,
+        parameters=", ".join(parameters),
+        remarks="".join(f"\n * {_REMARKS[other]}" for other in others),
+        keeping=keeping,
         observations=size,
         actions=policy.actions.width,
         layout="\n".join(layout),

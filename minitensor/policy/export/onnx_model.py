@@ -19,6 +19,7 @@ from minitensor.policy.export.onnx_ops import Translator
 from minitensor.policy.export.onnx_variables import Variables
 from minitensor.policy.policy import Policy
 from minitensor.policy.trace import record
+from minitensor.tensor import Tensor
 
 OPSET, IR_VERSION = 17, 8  # old enough for the runtimes that robots have
 
@@ -95,14 +96,26 @@ def render_network(model: Model, name: str) -> bytes:
 
 
 def render(policy: Policy, name: str, env_name: str, int8: bool = False) -> bytes:
-    """A batched input for each field of the observation, and the output `action`."""
+    """A batched input for each field of the observation, and the output `action`.
+
+    There may also be an input `mask`, and an input `state` with the output `next_state`.
+    """
     weights.check_exportable(policy.trace, "policy")
     fields = standalone.fields_of(policy)
+    others = standalone.other_inputs(policy)
     rows = [(tuple(leaf.shape), INT64 if leaf.categories else FLOAT32) for leaf in fields.values()]
+    rows += [((width,), FLOAT32) for width in others.values()]
+
+    def act(*given: Tensor) -> list[Tensor]:
+        results = standalone.act(
+            policy, given[: len(fields)], dict(zip(others, given[len(fields) :], strict=True))
+        )
+        return [*results.actions, *results.state]
+
     with selection.using(selection.named("numpy")):
-        trace = record(lambda *parts: standalone.act(policy, parts)[:1], *rows)
-    inputs = [
-        Port(field, view.shape, view.dtype, 0) for field, view in zip(fields, trace.inputs, strict=True)
-    ]
-    outputs = [Port("action", view.shape, view.dtype, 0) for view in trace.outputs]
+        trace = record(act, *rows)
+    input_names = [*fields, *others]
+    output_names = standalone.action_names(policy) + (["next_state"] if policy.has_memory else [])
+    inputs = [Port(port, x.shape, x.dtype, 0) for port, x in zip(input_names, trace.inputs, strict=True)]
+    outputs = [Port(port, y.shape, y.dtype, 0) for port, y in zip(output_names, trace.outputs, strict=True)]
     return _serialised(Model(trace, inputs, outputs), name, {"environment": env_name}, int8)

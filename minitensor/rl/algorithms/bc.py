@@ -13,8 +13,10 @@ from minitensor.nn.distributions import Categorical
 from minitensor.nn.losses import MSELoss
 from minitensor.random import randint
 from minitensor.rl.actor import Actor
-from minitensor.rl.agent import Agent, AgentSettings
+from minitensor.rl.agent import Agent
+from minitensor.rl.agent_settings import AgentSettings
 from minitensor.rl.batch import Batch, Losses
+from minitensor.rl.encoder_training import training_encoders
 from minitensor.rl.networks import Network
 from minitensor.spaces.actions import ChoiceActions
 from minitensor.spaces.schema import Steps
@@ -78,7 +80,7 @@ class BC(Agent):
         with self.own_context():
             steps = self._demonstrations.select(randint(len(self._demonstrations), size=self._batch_size))
             vectors = self.input_normalizer(steps["observation"])
-            with self._training_encoder(vectors, steps.get("pixels")) as observation:
+            with training_encoders(self, vectors, steps.get("pixels")) as observation:
                 batch = Batch(observation=observation, action=steps["action"])
                 self._record_losses(self._hook("learn", "batch")(batch))
 
@@ -94,7 +96,7 @@ class BC(Agent):
         if self._recorded_learn is None:
             raise RuntimeError("BC has nothing to clone: call learn_from(dataset) first")
         count = whole_number("count", count)
-        self._decay_learning_rates(self.updates)
+        self._follow_schedules(self.updates)
         self._recorded_learn.repeat(count)
         self.updates += count
         return self._named_losses(self._metrics.tolist())

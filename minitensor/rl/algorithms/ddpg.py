@@ -10,7 +10,6 @@ from minitensor.functions import where
 from minitensor.nn.activations import Tanh
 from minitensor.nn.layer import Layer
 from minitensor.nn.sequential import MLP, Sequential
-from minitensor.random import randn
 from minitensor.rl.actor import Actor
 from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.losses import regress
@@ -59,7 +58,7 @@ class NoisyActor(Actor):
     def choose(self, observation: Tensor, explore: bool) -> Tensor:
         action = self.network.predict(observation)
         if explore:
-            action = (action + self.settings.noise * randn(action.shape)).clip(-1, 1)
+            action = (action + self.settings.noise * self.noise(len(action))).clip(-1, 1)
         return action
 
 
@@ -75,6 +74,7 @@ class DDPG(OffPolicyAgent):
     metric_names: ClassVar[tuple[str, ...]] = ("critic_loss", "actor_loss")
     action_spaces = ("Box",)
     preset_tables = ("off_policy", "ddpg")
+    squashes_actions = True
 
     def build(self, actor: Network | None = None, critic: Network | None = None) -> None:
         self._critic_is_distance = critic is None and self.settings.critic_embedding > 0
@@ -168,12 +168,12 @@ class DDPG(OffPolicyAgent):
     def _distance_critic(self, inputs: int, outputs: int) -> Layer:
         def make_encoder(width: int) -> Layer:
             # The embedding takes the last hidden layer's place.
-            sizes = [width, *self.settings.hidden[:-1], self.settings.critic_embedding]
+            hidden = self.settings.critic_hidden or self.settings.hidden
+            sizes = [width, *hidden[:-1], self.settings.critic_embedding]
             return MLP(sizes, self.settings.activation, layer_norm=self.settings.layer_norm)
 
         # An observation that is only goals is the state too.
-        goals = self.input_normalizer.width - self.schema.observations.proper.stop
-        states = self.input_size - goals or self.input_size
+        states = self.input_size - self.input_normalizer.goal_width or self.input_size
         return DistanceCritic(states, self.input_size - states, self.action_size, make_encoder)
 
     def _keep_demonstrations(self, steps: Steps) -> None:

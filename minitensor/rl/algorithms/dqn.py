@@ -95,12 +95,12 @@ class DQN(OffPolicyAgent):
         return {"critic_loss": loss}
 
     def critic_target(self, batch: Batch) -> Tensor:
-        """y = r + γ Q'(s', a'), where a' is the best action in s'. It is (batch, quantiles)."""
+        """y = r + γ Q'(s', a'), where a' is the best allowed action in s'. It is (batch, quantiles)."""
         next_values = self.target_critic.predict(batch.next_observation)
         ranking = next_values
         if self.settings.double:
             ranking = for_ranking(self.critic).predict(self.online(batch.next_observation))
-        next_action = self._one_hot(best_action(ranking, self.schema.actions))
+        next_action = self._one_hot(best_action(ranking, self.schema.actions.restricted_to(batch.next_mask)))
         next_value = (self._by_action(next_values) * next_action).sum(axis=2)
         target: Tensor = batch.reward + batch.discount * next_value
         return target

@@ -14,7 +14,6 @@ from minitensor.config.settings import defaults, setting
 from minitensor.functions import exp, ones_like, where, zeros
 from minitensor.rl.algorithms.a2c import A2C
 from minitensor.rl.algorithms.a3c import A3CSettings
-from minitensor.rl.algorithms.policy_gradient import distribution
 from minitensor.rl.batch import Batch
 from minitensor.rl.losses import v_trace
 from minitensor.tensor import Tensor
@@ -98,8 +97,11 @@ class IMPALA(A2C):
         """For actions that came with none. The weights have not changed since they were taken."""
         with self.own_context():
             steps = self.rollout_steps
-            output = self.actor.predict(self._actor.network_input(steps["observation"], steps.get("pixels")))
-            steps["log_prob"] = distribution(self.schema.actions, output).log_prob(steps["action"])
+            layout = self.schema.observations
+            inputs, _ = self._actor.network_input(steps["observation"], steps.get("pixels"))
+            mask = steps["observation"][:, layout.mask] if layout.additions.mask else None
+            policy = self.distribution(self.actor.predict(inputs), Batch(mask=mask))
+            steps["log_prob"] = policy.log_prob(steps["action"])
 
     def _swap(self, newest: Tensor, chosen: Tensor) -> None:
         """Put the rollout in the history, and make the `chosen` steps of the history the rollout."""

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from minitensor import state
 from minitensor.config.settings import setting
-from minitensor.functions import sqrt
-from minitensor.nn.distributions import Categorical, Gaussian
+from minitensor.functions import concat, sqrt
+from minitensor.nn.distributions import Categorical, Gaussian, Mixed
 from minitensor.nn.layer import Layer
 from minitensor.nn.losses import MSELoss
 from minitensor.nn.sequential import Sequential
@@ -18,7 +18,7 @@ from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.losses import gae
 from minitensor.rl.networks import LogStd, Network, share_parameters
 from minitensor.rl.on_policy import OnPolicyAgent, OnPolicySettings
-from minitensor.spaces.actions import Actions, ChoiceActions
+from minitensor.spaces.actions import Actions
 from minitensor.spaces.normalizer import Normalizer
 from minitensor.tensor import Tensor
 
@@ -40,7 +40,7 @@ class PolicyGradientSettings(OnPolicySettings):
         0.6, "deviation of Box actions at first, where they span [-1, 1]", "(0, inf)"
     )
     critic_lr: float = setting(1e-3, "Adam's learning rate for the critic", "[0, inf)", tunable=True)
-    critic_weight: float = setting(0.5, "weight of the critic's loss in the image encoder's", "[0, inf)")
+    critic_weight: float = setting(0.5, "weight of the critic's loss in the encoders'", "[0, inf)")
     max_grad_norm: float = setting(
         0.5, "a network's gradient is shortened to this if longer", "(0, inf)", tunable=True
     )
@@ -53,8 +53,14 @@ class MinibatchSettings(PolicyGradientSettings):
 
 
 def distribution(actions: Actions, output: Tensor) -> Any:
-    """π(· | s), from the actor's output."""
-    return Categorical(actions.scores(output)) if isinstance(actions, ChoiceActions) else Gaussian(output)
+    """π(· | s), from the actor's output: any means, any choices' scores, and the means' log stds."""
+    if actions.choices is None:
+        return Gaussian(output)
+    means = actions.box_width
+    categorical = Categorical(actions.choices.scores(output[:, means : actions.outputs]))
+    if not means:
+        return categorical
+    return Mixed(Gaussian(concat([output[:, :means], output[:, -means:]], axis=1)), categorical)
 
 
 class StochasticActor(Actor):
@@ -78,13 +84,14 @@ class PolicyGradient(OnPolicyAgent):
 
     settings_type: ClassVar[type[PolicyGradientSettings]] = PolicyGradientSettings
     metric_names: ClassVar[tuple[str, ...]] = ("critic_loss", "actor_loss", "entropy")
+    action_spaces = (*OnPolicyAgent.action_spaces, "Dict", "Tuple")
     actor_optimizer: Optimizer
 
     def build(self, actor: Network | None = None, critic: Network | None = None) -> None:
         actor = self._near_uniform_actor if actor is None else actor
         self.actor = self.network("actor", actor, self.input_size, self.schema.actions.outputs)
-        if self.schema.actions.space == "Box":
-            self.actor = Sequential(self.actor, LogStd(self.action_size, self.settings.initial_std))
+        if means := self.schema.actions.box_width:
+            self.actor = Sequential(self.actor, LogStd(means, self.settings.initial_std))
         self.critic = self.network("critic", critic, self.input_size, 1)
         if share_parameters(self.actor, self.critic):
             raise ValueError(
@@ -113,14 +120,16 @@ class PolicyGradient(OnPolicyAgent):
     def make_actor(self) -> Actor:
         return StochasticActor(self, self.actor)
 
+    def distribution(self, output: Tensor, batch: Batch) -> Any:
+        """π(· | s) for a batch, from the actor's output. A masked action has probability 0."""
+        return distribution(self.schema.actions.restricted_to(batch.mask), output)
+
     def prepare(self, steps: Batch) -> Batch:
         """The weights have not changed since the steps were taken, so V and log π can wait until now."""
         value = self.predict_value(steps.observation)
         next_value = self.predict_value(steps.next_observation)
         errors = steps.reward + self.settings.gamma * (1 - steps.terminated) * next_value - value
-        log_prob = distribution(self.schema.actions, self.actor.predict(steps.observation)).log_prob(
-            steps.action
-        )
+        log_prob = self.distribution(self.actor.predict(steps.observation), steps).log_prob(steps.action)
         correction, advantage = self.estimate_advantages(steps, errors, log_prob)
 
         target = value + correction
@@ -168,7 +177,7 @@ class PolicyGradient(OnPolicyAgent):
     def actor_gradient(self, batch: Batch) -> Losses:
         """Backpropagate −mean objective − bonus · mean entropy."""
         bonus = self.settings.entropy_bonus
-        policy = distribution(self.schema.actions, self.actor(batch.observation))
+        policy = self.distribution(self.actor(batch.observation), batch)
         objective, d_log_prob = self.objective(policy.log_prob(batch.action), batch)
         entropy = policy.entropy().mean()
         count = len(objective)

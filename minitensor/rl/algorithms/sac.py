@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from minitensor.config.settings import defaults, setting
 from minitensor.functions import exp, tanh
 from minitensor.nn.distributions import SquashedSample
+from minitensor.nn.layer import Layer
 from minitensor.parameter import Parameter
 from minitensor.random import randn
 from minitensor.rl.actor import Actor
@@ -40,7 +41,11 @@ class SquashedGaussianActor(Actor):
 
     def choose(self, observation: Tensor, explore: bool) -> Tensor:
         output = self.network.predict(observation)
-        return sample(output).action if explore else tanh(output[:, : self.actions.width])
+        return (
+            SquashedSample(output, self.noise(len(output))).action
+            if explore
+            else tanh(output[:, : self.actions.width])
+        )
 
 
 class SAC(OffPolicyAgent):
@@ -53,19 +58,24 @@ class SAC(OffPolicyAgent):
     settings_type: ClassVar[type[SACSettings]] = SACSettings
     metric_names: ClassVar[tuple[str, ...]] = ("critic_loss", "actor_loss", "entropy", "temperature")
     action_spaces = ("Box",)
-    preset_tables = ("off_policy", "sac")
+    preset_tables: ClassVar[tuple[str, ...]] = ("off_policy", "sac")
+    squashes_actions = True
+    critic: Any
 
     def build(self, actor: Network | None = None, critic: Network | None = None) -> None:
-        critic_inputs = self.input_size + self.action_size
         self.actor = self.network("actor", actor, self.input_size, 2 * self.action_size)
-        self.critic = TwinCritic(
-            self.network("critic", critic, critic_inputs, 1), self.network("critic", critic, critic_inputs, 1)
-        )
+        self.critic = self.make_critic(critic)
         self.target_critic = self.make_target(self.critic)
         self.log_temperature = Parameter(math.log(self.settings.temperature))
         self.actor_optimizer = self.adam(self.actor.parameters(), "actor_lr")
         self.critic_optimizer = self.adam(self.critic.parameters(), "critic_lr")
         self.temperature_optimizer = self.adam([self.log_temperature], "temperature_lr")
+
+    def make_critic(self, critic: Network | None) -> Layer:
+        inputs = self.input_size + self.action_size
+        return TwinCritic(
+            self.network("critic", critic, inputs, 1), self.network("critic", critic, inputs, 1)
+        )
 
     def make_actor(self) -> Actor:
         return SquashedGaussianActor(self, self.actor)
@@ -95,7 +105,8 @@ class SAC(OffPolicyAgent):
         drawn = sample(self.actor.predict(self.online(batch.next_observation)))
         next_value = self.target_critic.predict(join(batch.next_observation, drawn.action))
         target = batch.reward + batch.discount * (next_value - temperature * drawn.log_prob)
-        return self.critic.regress(join(batch.observation, batch.action), target, batch.weight)
+        loss, errors = self.critic.regress(join(batch.observation, batch.action), target, batch.weight)
+        return loss, errors
 
     def actor_gradient(self, batch: Batch, temperature: Tensor) -> tuple[Tensor, Tensor]:
         """Backpropagate the mean of α log π(a | s) − min Q(s, a). Returns that loss, and the entropy."""

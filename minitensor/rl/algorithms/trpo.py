@@ -11,7 +11,7 @@ from minitensor.functions import concat, empty, exp, sqrt, stack, zeros, zeros_l
 from minitensor.nn.layer import Layer
 from minitensor.nn.tangents import tangent
 from minitensor.parameter import Parameter
-from minitensor.rl.algorithms.policy_gradient import MinibatchSettings, PolicyGradient, distribution
+from minitensor.rl.algorithms.policy_gradient import MinibatchSettings, PolicyGradient
 from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.networks import evaluation_mode
 from minitensor.rl.weights import views_into
@@ -27,6 +27,11 @@ class TRPOSettings(MinibatchSettings):
     max_kl: float = setting(0.01, "the most that one update may change the policy", "(0, inf)", tunable=True)
     cg_steps: int = setting(10, "steps of conjugate gradients towards the natural gradient", 1)
     damping: float = setting(0.1, "added to the Fisher matrix's diagonal", "[0, inf)", tunable=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.recurrent != "off":
+            raise ValueError("TRPO has no recurrent form: use ppo, or the setting history")
 
 
 def _flat(tensors: Iterable[Tensor]) -> Tensor:
@@ -74,12 +79,17 @@ class TRPO(PolicyGradient):
         tangent(self.actor, observation, self._by_parameter(self._change))
 
     def _policy_parameters(self) -> list[Parameter]:
-        return self.actor.parameters() + self.encoder_parameters()
+        return self.actor.parameters() + (self.image_encoder.parameters() if self.image_encoder else [])
 
     def encoder_weight(self, network: Layer, inputs: Tensor) -> float:
         return 0.0 if network is self.critic else 1.0
 
     def learn_rollout(self) -> None:
+        if not self._rates.is_warming_up:
+            self._step_actor()
+        self.in_minibatches(self.learn_critic, self.settings.epochs, self.settings.batch_size)
+
+    def _step_actor(self) -> None:
         self.on_rollout(self.learn)
         for _ in range(_BACKTRACKS):
             self.on_rollout(self._make_change)
@@ -88,7 +98,6 @@ class TRPO(PolicyGradient):
                 break
         else:
             self.on_rollout(self._undo_change)
-        self.in_minibatches(self.learn_critic, self.settings.epochs, self.settings.batch_size)
 
     def objective(self, log_prob: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """ρ A, where ρ = π(a | s) / π_old(a | s). It is its own derivative by log π."""
@@ -101,7 +110,7 @@ class TRPO(PolicyGradient):
         losses = self.actor_gradient(batch)
         gradient = self._take_gradient()
         output = self.actor(batch.observation)
-        policy = distribution(self.schema.actions, output)
+        policy = self.distribution(output, batch)
 
         def fisher(vector: Tensor) -> Tensor:
             return self.fisher_product(batch.observation, policy, vector)
@@ -117,7 +126,8 @@ class TRPO(PolicyGradient):
     def fisher_product(self, observation: Tensor, policy: Any, vector: Tensor) -> Tensor:
         """F v = Jᵀ M J v, for the actor's latest forward pass. J is its Jacobian, and M the KL's Hessian."""
         moves = self._by_parameter(vector)
-        output_change = tangent(self.actor, self.observation_tangent(observation, moves), moves)
+        input_change = self.image_pass.tangent(moves) if self.image_pass else zeros_like(observation)
+        output_change = tangent(self.actor, input_change, moves)
         self.actor.compute_gradient(policy.fisher_product(output_change) / len(observation))
         damped: Tensor = self._take_gradient() + self.settings.damping * vector
         return damped
@@ -128,10 +138,10 @@ class TRPO(PolicyGradient):
 
     def _try_change(self, batch: Batch) -> Losses:
         """It is accepted if the loss falls and the true KL is within bounds. The next try is shorter."""
-        policy = distribution(self.schema.actions, self.actor.predict(batch.observation))
+        policy = self.distribution(self.actor.predict(batch.observation), batch)
         objective, _ = self.objective(policy.log_prob(batch.action), batch)
         loss = -objective.mean() - self.settings.entropy_bonus * policy.entropy().mean()
-        kl = policy.divergence_from(distribution(self.schema.actions, self._old_output)).mean()
+        kl = policy.divergence_from(self.distribution(self._old_output, batch)).mean()
         rise, kl = self.shard.mean(stack([loss - self._old_loss, kl]))
         self._is_accepted[...] = (rise < 0) & (kl <= self.settings.max_kl)
         self._change *= _SHRINK
@@ -142,7 +152,8 @@ class TRPO(PolicyGradient):
         return {"kl": zeros(())}
 
     def _take_gradient(self) -> Tensor:
-        self.compute_encoder_gradient()
+        if self.image_pass:
+            self.image_pass.compute_gradient()
         parameters = self._policy_parameters()
         gradient = _flat(parameter.grad for parameter in parameters)
         for parameter in parameters:

@@ -14,6 +14,7 @@ from minitensor.envs.vector import as_copies
 from minitensor.rl.actor import Actor
 from minitensor.rl.collect.collector import Collector
 from minitensor.rl.collect.host import LocalCollector
+from minitensor.rl.collect.infos import InfoTally
 from minitensor.rl.collect.recorded import RecordedCollector
 from minitensor.rl.collect.stepper import Choose, Stepper
 from minitensor.rl.collect.workers import WorkerCollector
@@ -54,13 +55,20 @@ def collecting(
     shaping = Shaping(settings.clip_rewards, settings.end_at_life_loss)
     if isinstance(actor, Actor) and is_recorded(actor, schema, factory.env):
         shaping.check_is_idle(make.id_of(factory.env))
+        if settings.log_info:
+            raise ValueError(
+                f"{make.id_of(factory.env)} steps inside the recorded program, and has no infos to log"
+            )
         yield RecordedCollector(actor, schema, factory.env, envs, settings.seed, most_turns)
         return
 
     seeds = construction_seeds(settings.seed, envs)
     shares_env = not factory.can_copy or (envs == 1 and is_alone)
     with contextlib.ExitStack() as stack:
-        copies = as_copies(factory.env) if shares_env else stack.enter_context(factory.copies(envs, seeds))
+        if shares_env:
+            copies = as_copies(factory.env)
+        else:
+            copies = stack.enter_context(factory.copies(envs, seeds, schema.observations.additions.mask > 0))
         if not (copies.seeds_each_episode or make.is_made(factory.source)):
             # Evaluation would end its episodes for good, so training gets a second one.
             second = stack.enter_context(make.opened(factory.source, factory.arguments, seeds[0]))
@@ -73,11 +81,12 @@ def collecting(
             envs=envs,
             share=range(envs),
             seed=settings.seed,
-            keeps_infos=keeps_infos or shaping.needs_infos,
+            keeps_infos=keeps_infos or shaping.needs_infos or bool(settings.log_info),
             heartbeat=heartbeat,
         )
         collector = LocalCollector(stepper, schema, envs, most_turns, collects_ahead)
         collector.shaping = shaping
+        collector.infos = InfoTally(settings.log_info)
         collector.shares_env = shares_env
         # A lone environment may be a real robot, so evaluation cuts none of its episodes short.
         collector.waits_for_episode_end = envs == 1 and is_alone and not collects_ahead
@@ -104,7 +113,8 @@ def collecting_in_workers(
         workers=workers,
         most_turns=_most_turns(settings, round_steps, collects_ahead),
         collects_ahead=collects_ahead,
-        keeps_infos=keeps_infos or shaping.needs_infos,
+        keeps_infos=keeps_infos or shaping.needs_infos or bool(settings.log_info),
     )
     collector.shaping = shaping
+    collector.infos = InfoTally(settings.log_info)
     return contextlib.closing(collector)

@@ -7,6 +7,7 @@ import numpy as np
 from minitensor import state
 from minitensor.envs.changes import EnvChange
 from minitensor.envs.outcome import Tally
+from minitensor.rl.collect.infos import InfoTally
 from minitensor.spaces.schema import Schema, Steps
 
 
@@ -19,6 +20,7 @@ class Collector:
 
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
+        self.infos = InfoTally(())
         self.seconds = {"simulation": 0.0, "inference": 0.0}  # since the runner last set them to 0
 
     def take(self, most: int) -> Steps:

@@ -97,6 +97,7 @@ class HostCollector(Collector, ABC):
         self._current = self._current.select(slice(most, None))
 
         ended, cut_short = _advance(self._positions, steps)
+        self.infos.add(steps, ended)
         self._recent += ended
         self._episodes += len(ended) + cut_short
         if cut_short and self._is_resumed:

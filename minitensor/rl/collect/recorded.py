@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +14,10 @@ from minitensor.capture import Captured
 from minitensor.envs import make
 from minitensor.envs.changes import EnvChange
 from minitensor.envs.outcome import Tally
-from minitensor.functions import empty, maximum, ones, zeros
+from minitensor.functions import empty, maximum, ones, where, zeros
 from minitensor.rl.actor import Actor
 from minitensor.rl.collect.collector import Collector
+from minitensor.spaces.plain_actions import EMPTY_MASK
 from minitensor.spaces.schema import UNKNOWN, Schema, Steps
 from minitensor.tasks import TensorCopies
 from minitensor.tensor import Tensor
@@ -41,9 +43,11 @@ class RecordedCollector(Collector):
             self._round = schema.allocate(most_turns, envs, make=empty)
             self._turn = zeros((), "int64")
             self._zero_if_finite = zeros(())
+            self._has_empty_mask = zeros((), "bool")
             # For each copy: whether its next step begins an episode, and its return so far.
             self._begins = ones(envs)
             self._returns = zeros(envs)
+            self._memory = zeros((envs, schema.observations.memory_width))
             self._tallies = zeros((3, envs), "float64")  # recent episodes, their returns and successes
             self._earlier_episodes = zeros((), "int64")
         self._steps = self._round.reshape(-1)
@@ -51,21 +55,32 @@ class RecordedCollector(Collector):
         self._handed_out = 0
         self._recorded_turn = Captured(self._take_turn, actor.backend)
 
+    def _encoded(self, observation: Any, memory: Tensor) -> Tensor:
+        layout = self.schema.observations
+        vectors = layout.encode_tensor(observation, self._copies.count)
+        if layout.additions.mask:
+            vectors[:, layout.mask] = layout.own_mask_tensor(observation, self._copies.count)
+        if layout.memory_width:
+            vectors[:, layout.memory] = memory
+        return vectors
+
     def _take_turn(self, epsilon: float | None) -> None:
         schema = self.schema
         count = self._copies.count
         images = schema.observations.images
         seen = self._copies.observe()
-        observation = schema.observations.encode_tensor(seen, count)
+        observation = self._encoded(seen, self._memory)
         steps = schema.allocate(count, make=empty)
         steps["observation"] = observation
         if images:
             steps["pixels"] = images.encode_tensor(seen, count)
         chosen = self._actor.act(observation, True, epsilon, steps.get("pixels"))
-        steps.together(schema.actor_fields)[...] = chosen
+        memory_start = schema.choice_width - schema.observations.memory_width
+        steps.together(schema.actor_fields)[...] = chosen[:, :memory_start]
+        next_memory = chosen[:, memory_start:]
 
         outcome = self._copies.step(schema.actions.decode_tensor(chosen[:, : schema.actions.width]))
-        steps["next_observation"] = schema.observations.encode_tensor(outcome.observation, count)
+        steps["next_observation"] = self._encoded(outcome.observation, next_memory)
         if images:
             steps["next_pixels"] = images.encode_tensor(outcome.observation, count)
         steps["reward"] = outcome.reward
@@ -81,6 +96,10 @@ class RecordedCollector(Collector):
         self._zero_if_finite += steps.tables["float32"].sum() * 0
 
         self._begins[...] = maximum(steps["terminated"], steps["truncated"])
+        if schema.observations.memory_width:
+            self._memory[...] = where(self._begins[:, None] != 0, 0, next_memory)
+        if schema.observations.additions.mask and (choices := schema.actions.choices):
+            self._has_empty_mask |= choices.is_empty(observation[:, schema.observations.mask]).any()
         self._returns += outcome.reward
         finished_returns = self._returns * self._begins
         self._returns -= finished_returns
@@ -99,6 +118,8 @@ class RecordedCollector(Collector):
             self._handed_out = 0
             if self._zero_if_finite.item() != 0:
                 self._name_the_fault()
+            if self.schema.observations.additions.mask and self._has_empty_mask.item():
+                raise ValueError(EMPTY_MASK)
             self.seconds["simulation"] += time.perf_counter() - began  # inference is part of it
         first = self._handed_out
         self._handed_out = min(first + most, self._made)
@@ -137,6 +158,8 @@ class RecordedCollector(Collector):
             "tallies": self._tallies,
             "episodes": self._earlier_episodes,
         }
+        if self._memory.size:
+            own["memory"] = self._memory
         own |= state.prefixed("current", self._steps.select(slice(self._handed_out, self._made)).tables)
         return own | state.prefixed("copies", self._copies.tensors())
 

@@ -13,15 +13,16 @@ import numpy as np
 
 from minitensor.backends.dtypes import Array
 from minitensor.envs.copies import Copies
-from minitensor.envs.episodes import MOST_LOSSES, EpisodesLostError, training_seed
+from minitensor.envs.episodes import MOST_LOSSES, EpisodesLostError, Transition, training_seed
+from minitensor.envs.masks import MaskReader
 from minitensor.envs.steps import env_values
 from minitensor.spaces.schema import Schema, Steps
 
 LONGEST_REPLAYED_EPISODE = 100_000  # its actions are kept, to bring a resumed environment back to its place
 _NO_STEP = -1  # in the field `copy`, where a copy spent its turn on beginning an episode
 
-# From encoded observations to rows of `schema.actor_fields`. With images it also gets `pixels` and
-# `first_row`, as an `Actor` does.
+# From encoded observations to rows of `schema.actor_fields`, and then the next step's memory. With images it
+# also gets `pixels` and `first_row`, as an `Actor` does.
 Choose = Callable[..., Array]
 
 
@@ -80,6 +81,8 @@ class Stepper:
         self._observations = self._all_observations[share.start : share.stop]
         self._images = images = schema.observations.images
         self._pixels = np.zeros((len(share), images.size), images.dtype) if images else None
+        self._layout = layout = schema.observations
+        self._masks = MaskReader(copies, layout, schema.actions) if layout.additions.mask else None
         self._failure: Exception | None = None
         self.seconds = {"simulation": 0.0, "inference": 0.0}  # of the latest `collect`
 
@@ -104,13 +107,17 @@ class Stepper:
             self._begin_turn()
             begun = {at: script for at, script in scripts.items() if len(script) >= left}
             actions = np.array([begun.get(at, longest)[-left] for at in range(len(positions))], np.float32)
+            strayed = self._replace_masked(actions)
             steps = self.copies.step(self._schema.actions.decode_each(actions))
             self._needs_reset = {at for at, s in enumerate(steps) if s and (s.terminated or s.truncated)}
-            for at in self._needs_reset & begun.keys():  # it ended too soon, so it is not the same episode
+            for at in {*self._needs_reset, *strayed} & begun.keys():  # it is not the same episode
                 del scripts[at]
         arrived = set()
         for at in scripts:
             self._look_at([at])
+            # Earlier weights made the memory, so it cannot be computed again.
+            memory = self._layout.memory
+            self._observations[at, memory] = positions[at].observation[memory]
             pixels = None if self._pixels is None else self._pixels[at]
             if fingerprint(self._observations[at], pixels) == positions[at].observation:
                 arrived.add(at)
@@ -120,6 +127,8 @@ class Stepper:
         """Encode those copies' latest observations."""
         latest = [self.copies.observations[at] for at in copies]
         self._observations[copies] = self._schema.observations.encode_each(latest)
+        if self._masks:
+            self._observations[copies, self._layout.mask] = self._masks.before(copies)
         if self._pixels is not None:
             self._images.encode_into(latest, [self._pixels[at] for at in copies])
 
@@ -194,14 +203,18 @@ class Stepper:
             choices = self._choose(self._all_observations)
         else:
             choices = self._choose(self._all_observations, pixels=self._pixels, first_row=self._share.start)
-        chosen[...] = choices[self._share.start : self._share.stop]
+        choices = choices[self._share.start : self._share.stop]
+        chosen[...] = choices[:, : chosen.shape[1]]
         actions = schema.actions.decode_each(chosen[:, : schema.actions.width])
+        if self._masks:
+            self._check_are_allowed(chosen[:, : schema.actions.width])
         self.seconds["inference"] += time.perf_counter() - began
 
         following = []
         values: list[Sequence[float]] = []
         infos: list[Mapping[str, Any]] = []
-        for at, step in enumerate(self.copies.step(actions)):
+        steps = self.copies.step(actions)
+        for at, step in enumerate(steps):
             if step is None:
                 following.append(self.copies.observations[at])
                 values.append([_NO_STEP] * len(schema.env_fields))
@@ -219,7 +232,10 @@ class Stepper:
 
         before[...] = self._observations
         outcomes[...] = values
-        after[...] = self._observations[...] = schema.observations.encode_each(following)
+        self._observations[...] = schema.observations.encode_each(following)
+        if self._layout.added_width:
+            self._add_to_observations(steps, memory=choices[:, chosen.shape[1] :])
+        after[...] = self._observations
         if exact_goals is not None:
             exact_goals[...] = schema.observations.exact_goals(following)
         if self._pixels is not None:
@@ -227,3 +243,32 @@ class Stepper:
             self._images.encode_into(following, self._pixels)
             pixels_after[...] = self._pixels
         return infos
+
+    def _are_allowed(self, actions: Array, masks: Array) -> bool:
+        space = self._schema.actions
+        return space.choices is None or space.choices.are_allowed(actions[:, space.box_width :], masks)
+
+    def _replace_masked(self, actions: Array) -> list[int]:
+        """Give an allowed action to each copy whose own is masked. Returns those copies."""
+        space = self._schema.actions
+        if self._masks is None or space.choices is None:
+            return []
+        masks = self._masks.before(range(len(actions)))
+        copies = [at for at in range(len(actions)) if not self._are_allowed(actions[[at]], masks[[at]])]
+        for at in copies:
+            actions[at, space.box_width :] = space.choices.first_allowed(masks[at])
+        return copies
+
+    def _check_are_allowed(self, actions: Array) -> None:
+        if not self._are_allowed(actions, self._observations[:, self._layout.mask]):
+            raise ValueError(
+                "the agent chose a masked action. An actor obeys masks by choosing with self.actions.best() "
+                "or self.actions.scores(). To ignore them, set masks=off"
+            )
+
+    def _add_to_observations(self, steps: Sequence[Transition | None], memory: Array) -> None:
+        if self._masks:
+            self._observations[:, self._layout.mask] = self._masks.after(steps)
+        # A copy that only began its episode keeps an empty memory.
+        stepped = [at for at, step in enumerate(steps) if step]
+        self._observations[stepped, self._layout.memory] = memory[stepped]

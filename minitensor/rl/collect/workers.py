@@ -88,7 +88,8 @@ class WorkerCollector(HostCollector):
             return {"infos": steps.infos, "seconds": stepper.seconds, "stream": actor.stream.numpy()}
 
         seeds = construction_seeds(seed, envs)[own]
-        with selection.using(actor.backend), self._factory.copies(len(share), seeds) as copies:
+        has_masks = self.schema.observations.additions.mask > 0
+        with selection.using(actor.backend), self._factory.copies(len(share), seeds, has_masks) as copies:
             stepper = Stepper(
                 copies,
                 actor,

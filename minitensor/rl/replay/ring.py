@@ -15,7 +15,7 @@ from minitensor.capture import Captured
 from minitensor.checks import real_number, whole_number
 from minitensor.envs.steps import StepWriter
 from minitensor.envs.symmetries import Symmetry
-from minitensor.functions import empty, maximum, ones, zeros
+from minitensor.functions import arange, empty, maximum, minimum, ones, zeros
 from minitensor.random import drawing_from, new_stream, randint
 from minitensor.rl.replay.budget import FrameBudget
 from minitensor.rl.replay.episode_index import EpisodeIndex
@@ -25,7 +25,7 @@ from minitensor.rl.replay.sample import Sample
 from minitensor.rl.replay.sum_tree import SumTree
 from minitensor.rl.replay.symmetries import check_symmetries, mirror
 from minitensor.spaces.actions import actions_of
-from minitensor.spaces.observations import Observations
+from minitensor.spaces.observations import NO_ADDITIONS, Additions, Observations
 from minitensor.spaces.schema import Schema, Steps, concatenate
 from minitensor.tensor import Tensor
 
@@ -73,8 +73,12 @@ class Replay:
         self.backend = selection.current()
         self._observation_space = observation_space
         self._envs = whole_number("envs", envs)
-        observations = Observations.of(observation_space, images)
-        self.schema = Schema(observations, actions_of(action_space), extras, info_keys, self.relabels)
+        actions = actions_of(action_space)
+        has_masks = Observations.of(observation_space).own_mask_width == actions.mask_width
+        observations = Observations.of(
+            observation_space, images, Additions(actions.mask_width if has_masks else 0)
+        )
+        self.schema = Schema(observations, actions, extras, info_keys, self.relabels)
         self._symmetries = symmetries
         self._follows_episodes = self.relabels or n_step > 1
         self._make_storage()
@@ -118,11 +122,12 @@ class Replay:
             raise MemoryError(f"{needs}: {error}") from None
         self._steps = Steps(self.schema, tables)
 
-    def lay_out(self, images: str) -> None:
-        """Follow another rule for which arrays are images, if the buffer is still empty."""
-        observations = Observations.of(self._observation_space, images)
+    def lay_out(self, images: str, additions: Additions = NO_ADDITIONS) -> None:
+        """Encode observations as an agent does, if the buffer is still empty."""
+        observations = Observations.of(self._observation_space, images, additions)
         schema = self.schema
-        if self.added or observations.leaves == schema.observations.leaves:
+        present = schema.observations
+        if self.added or (observations.leaves, additions) == (present.leaves, present.additions):
             return
         self.schema = Schema(observations, schema.actions, schema.extras, schema.info_keys, self.relabels)
         with selection.using(self.backend):
@@ -209,16 +214,23 @@ class Replay:
 
     # Sampling
 
-    def sample(self, count: int, gamma: float = 1.0) -> Sample:
-        """`count` transitions, drawn with replacement. `gamma` discounts their rewards and what follows."""
+    def sample(self, count: int, gamma: float = 1.0, length: int = 1) -> Sample:
+        """`count` transitions, drawn with replacement. `gamma` discounts their rewards and what follows.
+
+        They come in sequences of `length`, which one copy of the environment took one after another.
+        """
         count = whole_number("count", count)
         gamma = real_number("gamma", gamma, "[0, 1]")
+        if count % whole_number("length", length) or (length > 1 and self.prioritized):
+            raise ValueError(
+                f"sequences of {length} need a count that is a multiple of it, and no priorities"
+            )
         if not self.added:
             raise RuntimeError("the replay buffer is empty: give it a transition before sampling or updating")
         self._flush()
         with selection.using(self.backend), drawing_from(self.stream):
             self._give_first_priorities()
-            tables, exists, slots, weights, relabelled = self._recorded_draw(count)
+            tables, exists, slots, weights, relabelled = self._recorded_draw(count, length)
             chains = Steps(self.schema, tables)
             if relabelled is not None:
                 self._label(chains, relabelled)
@@ -249,9 +261,14 @@ class Replay:
             self._priorities.admit(Tensor(self._slots_since(admitted)))
             self._priorities.admitted[...] = self.added
 
-    def _draw(self, count: int) -> tuple[dict[str, Tensor], Tensor, Tensor, Tensor, Tensor | None]:
+    def _draw(
+        self, count: int, length: int
+    ) -> tuple[dict[str, Tensor], Tensor, Tensor, Tensor, Tensor | None]:
         """The recorded part of sampling."""
-        slots, weights = self._draw_slots(count)
+        slots, weights = self._draw_slots(count // length)
+        if length > 1:
+            slots = self._sequences_from(slots, length)
+            weights = ones(count)
         if self._episodes and self.n_step > 1:
             chain_slots, exists = self._episodes.following(slots, self.n_step)
         else:
@@ -259,6 +276,15 @@ class Replay:
             exists = ones((1, count), "bool")
         chains = self._steps.select(chain_slots)  # (n_step, count)
         return chains.tables, exists, chain_slots, weights, self._relabel(chains, chain_slots)
+
+    def _sequences_from(self, first_slots: Tensor, length: int) -> Tensor:
+        """The copies take turns, so one copy's steps lie `envs` slots apart.
+
+        A sequence runs on across the ends of episodes and of the buffer, so every step is as likely to be in
+        one. `Sample.follows` says where it does.
+        """
+        filled = minimum(self._written_tensor, self.capacity)
+        return ((first_slots[:, None] + self._envs * arange(length)) % filled).reshape(-1)
 
     def _draw_slots(self, count: int) -> tuple[Tensor, Tensor]:
         """Slots, and the weights of their losses."""

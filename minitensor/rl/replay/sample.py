@@ -8,9 +8,16 @@ import numpy as np
 
 from minitensor.backends import selection
 from minitensor.backends.dtypes import Array
-from minitensor.functions import concat, where
+from minitensor.functions import concat, where, zeros
 from minitensor.spaces.schema import Steps
 from minitensor.tensor import Tensor
+
+
+def _follows(steps: Steps) -> Tensor:
+    """Whether each step starts from the recurrent state in which the row before it ended: (count, 1)."""
+    state = steps.schema.observations.state
+    gaps = abs(steps["observation"][1:, state] - steps["next_observation"][:-1, state]).sum(axis=1)
+    return concat([zeros(1, "bool"), gaps == 0])[:, None]
 
 
 class Sample:
@@ -32,11 +39,15 @@ class Sample:
         self.terminated: Tensor = self.steps["terminated"][:, None]  # a time limit is not termination
         self.discount = gamma - gamma * self.terminated
         self.first_reward = self.reward.copy() if len(chains) > 1 else self.reward
+        layout = chains.schema.observations
+        self.follows = _follows(self.steps) if layout.additions.state else None
         self._went_on: list[Tensor] = []  # for each later step, whether the transition includes it
         for n in range(1, len(chains)):
             self._add_step(chains.select(n), exists[n][:, None], gamma)
+        self.next_follows = self.follows  # the same, for the next observations
+        if self.follows is not None and self._went_on:
+            self.next_follows = self.follows & self._went_on[-1]
 
-        layout = chains.schema.observations
         before: Tensor = self.steps["observation"]
         after: Tensor = self.steps["next_observation"]
         self.desired_goal = before[:, layout.desired]

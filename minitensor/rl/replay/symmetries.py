@@ -21,6 +21,11 @@ def check_symmetries(symmetries: Sequence[Symmetry], schema: Schema) -> None:
         )
     if symmetries and schema.observations.images:
         raise ValueError("symmetries apply only to observations without images")
+    additions = schema.observations.additions
+    if symmetries and (additions.mask or additions.history > 1 or additions.state):
+        raise ValueError(
+            "symmetries cannot mirror masks, a history or a recurrent state: set symmetries=false"
+        )
 
 
 def mirror(chains: Steps, symmetries: Sequence[Symmetry]) -> None:

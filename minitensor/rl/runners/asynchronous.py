@@ -69,6 +69,8 @@ class AsyncRunner(Runner):
         self._shared = Counters(self._group, self._group.size + threads)
         self._own = self._shared.row(0)  # the leader's
         self._change_table = self._group.table(1, LONGEST_CHANGE, np.uint8)
+        info_width = 2 * len(self.settings.log_info)
+        self._info_table = self._group.table(self._group.size, info_width, np.float64) if info_width else None
         self._collector = Collector(agent.schema)  # this process's, if it collects
         self._command = Command(active=self._group.size)
         self._totals = Totals()
@@ -147,11 +149,16 @@ class AsyncRunner(Runner):
                     is_first = False
                 own.clock.lap("communication")
                 yield totals
+                self._post_info_sums(member)
                 own.post()
             else:
                 own.post()
                 time.sleep(NAP_SECONDS if is_active else LONG_NAP_SECONDS)
                 own.clock.skip()
+
+    def _post_info_sums(self, member: int) -> None:
+        if self._info_table is not None and self._collector.infos.sums.size:
+            self._info_table.write(member, self._collector.infos.sums.ravel())
 
     def _receive_change(self) -> None:
         message = self._change_table.read(slice(1))[0]
@@ -168,6 +175,11 @@ class AsyncRunner(Runner):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """An MPI rank that is not the leader does all its work before this yields."""
+        if self.keeps_infos:
+            raise ValueError(
+                "a callback's on_steps needs the infos, which an asynchronous runner's workers do not send: "
+                "set workers=0, or name the keys in log_info and read them in on_row"
+            )
         self.agent.own_backend.load_kernels()  # once, and not in each worker
         try:
             self._group.start(self._member)
@@ -248,6 +260,13 @@ class AsyncRunner(Runner):
         while self._shared.read()[1].changes < self._command.changes * (self._group.size - 1):
             self._group.check()
             self._group.sleep(NAP_SECONDS)
+
+    def info_sums(self) -> Array:
+        if self._info_table is None:
+            return np.zeros((2, 0))
+        self._post_info_sums(0)
+        sums: Array = self._info_table.read(slice(None)).sum(axis=0)
+        return sums.reshape(2, -1)
 
     def _collected_episodes(self) -> int:
         return int(self._totals.ended)

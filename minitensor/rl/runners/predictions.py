@@ -18,11 +18,10 @@ class Predictions:
     """The queue is a pipe of tickets. A simulator has one request at most, so their number bounds it."""
 
     def __init__(self, members: int, most_copies: int, schema: Schema) -> None:
-        choice_width = schema.actions.width + sum(schema.extras.values())
         self._observations = shared_array((members, most_copies, schema.observations.width), np.float32)
         images = schema.observations.images
         self._pixels = shared_array((members, most_copies, images.size), images.dtype) if images else None
-        self._actions = shared_array((members, most_copies, choice_width), np.float32)
+        self._actions = shared_array((members, most_copies, schema.choice_width), np.float32)
         self._requests = os.pipe()
         self._answers = [os.pipe() for _ in range(members)]
 

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from minitensor import state
+from minitensor.backends.dtypes import Array
 from minitensor.config.run import RunSettings
 from minitensor.config.settings import Settings
 from minitensor.envs.changes import EnvChange
@@ -82,6 +83,7 @@ class Runner(ABC):
         self.is_collecting = False  # whether it is waiting for steps, with nothing half stored or learnt
         self.waits_for_episode_end = False  # before an evaluation
         self.signal = 0  # that another process has had, and which asks the run to stop
+        self.keeps_infos = False  # for `take_infos`. Set it before `running`
         self.clock = Stopwatch()
         self._updates = 0  # of this run; an agent that was loaded from another has had more
         self._earlier_episodes = 0  # that ended before the present collectors began
@@ -118,6 +120,14 @@ class Runner(ABC):
     @abstractmethod
     def recent(self) -> tuple[Tally, Metrics, dict[str, float]]:
         """The episodes since the last call, the latest losses, and the seconds of each activity."""
+
+    @abstractmethod
+    def info_sums(self) -> Array:
+        """The `InfoTally.sums` of all the collectors together."""
+
+    def take_infos(self) -> list[Mapping[str, Any]]:
+        """Those of this process's steps since the last call, if it `keeps_infos`."""
+        return []
 
     @abstractmethod
     def _collected_episodes(self) -> int:

@@ -9,7 +9,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from minitensor import state
+from minitensor.backends.dtypes import Array
 from minitensor.config.run import RunSettings
 from minitensor.envs import make
 from minitensor.envs.changes import EnvChange
@@ -94,12 +97,14 @@ class SyncRunner(Runner):
             return
         settings = own_settings(self.settings, self._shard)
         round_steps = self._shard.steps_by(agent.steps_between_updates)
-        options: dict[str, Any] = {"collects_ahead": agent.collects_ahead, "keeps_infos": needs_infos(agent)}
+        options: dict[str, Any] = {"collects_ahead": agent.collects_ahead}
+        options["keeps_infos"] = self.keeps_infos or needs_infos(agent)
         open_collector: Any = functools.partial(collecting, is_alone=self._shard.is_whole)
         if self.workers:
             open_collector = functools.partial(collecting_in_workers, workers=self.workers)
         opened = open_collector(self._actor, agent.schema, self.factory, settings, round_steps, **options)
         with opened as self._collector:
+            self._collector.infos.keeps_all = self.keeps_infos
             self.waits_for_episode_end = self._collector.waits_for_episode_end
             yield
 
@@ -171,6 +176,16 @@ class SyncRunner(Runner):
             if not self._collector.shares_env:
                 change.apply([self.factory.env])
             self._collector.change_envs(change)
+
+    def info_sums(self) -> Array:
+        sums = np.zeros((2, len(self.settings.log_info)))
+        if self.agent.needs_steps and sums.size:
+            sums += self._collector.infos.sums
+            self.ranks.add_up(sums)
+        return sums
+
+    def take_infos(self) -> list[Mapping[str, Any]]:
+        return self._collector.infos.take()
 
     def _collected_episodes(self) -> int:
         return int(self.ranks.total([self._collector.episodes()])[0])

@@ -18,7 +18,7 @@ from tests.toy_envs import Point, Target, goal_space
 ALGORITHMS = {name: agent for name, agent in WITH_CLONING.items() if name != "bc"}  # see test_imitation.py
 ON_POLICY = ["reinforce", "a2c", "ppo", "trpo"]
 ASYNCHRONOUS = ["a3c", "impala", "ga3c"]  # here they run in step; tests/rl/runners has their own runners
-CONTINUOUS, DISCRETE = ["ddpg", "td3", "sac", "d4pg"], ["dqn", "rainbow"]
+CONTINUOUS, DISCRETE = ["ddpg", "td3", "sac", "tqc", "d4pg"], ["dqn", "rainbow"]
 UNIT = Box(-1, 1, (1,))
 
 

@@ -152,6 +152,30 @@ def test_sac():
     )
 
 
+def test_tqc():
+    agent = precise(rl.TQC, BOX, critics=3, quantiles=4, dropped_quantiles=2)
+    alpha = mt.Tensor(0.4, "float64")
+    batch = transitions(agent)
+
+    def soft_quantiles(critic, inputs):
+        drawn = SquashedSample(agent.actor.predict(inputs), draw(ROWS, 2))
+        return of(critic, inputs, drawn.action) - 0.4 * drawn.log_prob.numpy()
+
+    def critic_loss():
+        kept = np.sort(soft_quantiles(agent.target_critic, batch.next_observation))[:, :6]
+        target = batch.reward.numpy() + batch.discount.numpy() * kept
+        predicted = (of(q, batch.observation, batch.action) for q in agent.critic.members)
+        return sum(pinball(quantiles, target, batch.weight) for quantiles in predicted)
+
+    check(agent.critic, lambda: agent.critic_gradient(batch, alpha)[0], critic_loss, [agent.actor])
+    check(
+        agent.actor,
+        lambda: agent.actor_gradient(batch, alpha)[0],
+        lambda: -soft_quantiles(agent.critic, batch.observation).mean(),
+        [agent.critic],
+    )
+
+
 @pytest.mark.parametrize("target", [-3.0, 3.0])
 def test_the_temperatures_gradient(target):
     agent = precise(rl.SAC, BOX, target_entropy=target)
