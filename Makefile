@@ -36,6 +36,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/contention.py
 	$(BIN)/python benchmarks/algorithms.py
 	$(BIN)/python benchmarks/scores.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/remote.py
 	$(BIN)/python benchmarks/imitation.py

@@ -94,9 +94,12 @@ def folder_of(args: argparse.Namespace) -> Path:
 
 def environment_of(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     """The environment to make, and its arguments. What only the run's settings file names is checked."""
+    from minitensor.runs.folder import SETTINGS_FILE
     from minitensor.runs.settings_file import check_environment, read_settings
 
     arguments = env_arguments(args)
+    if Path(args.run).is_file() and not (args.env or (folder_of(args) / SETTINGS_FILE).exists()):
+        raise ValueError(f"{args.run} lies in no run's folder, so name its environment with --env")
     saved = {} if Path(args.run).is_file() and args.env else read_settings(folder_of(args))
     if args.env and args.env != saved.get("env_id"):
         return args.env, arguments

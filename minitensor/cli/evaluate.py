@@ -43,7 +43,7 @@ def _holds_other_runs(folder: Path) -> bool:
 
 def _play(args: argparse.Namespace) -> tuple[str, list[Any]]:
     """The environment's name, and the episodes of the policy in `args.run`."""
-    from minitensor.envs import evaluation, make
+    from minitensor.envs import evaluation, make, masks
     from minitensor.policy.policy import check_fits
     from minitensor.runs.policy_file import load_policy
 
@@ -52,6 +52,10 @@ def _play(args: argparse.Namespace) -> tuple[str, list[Any]]:
     with make.opened(name, env_arguments) as raw:
         env = policy.preprocessing.wrap(raw)
         check_fits(policy, *make.spaces(env))
+        if not policy.uses_masks and masks.has_masks(env):
+            warnings.warn(
+                f"{name} gives action masks, but the policy was trained without, and plays so", stacklevel=1
+            )
         return name, evaluation.evaluate(env, policy, *arguments.seeds_of(args))
 
 
@@ -68,9 +72,14 @@ def _compare(args: argparse.Namespace) -> None:
             if not (folder / POLICY_FILE).exists():
                 warnings.warn(f"{folder} has no policy yet, and is left out", stacklevel=1)
                 continue
-            name, played = _play(argparse.Namespace(**vars(args) | {"run": folder}))
+            own = argparse.Namespace(**vars(args) | {"run": folder})
+            name, played = _play(own)
+            if env_arguments := arguments.environment_of(own)[1]:
+                name += f" with {dict(sorted(env_arguments.items()))}"
             results.setdefault(name, {}).setdefault(group.label, []).append(outcome.averages(played))
-    for name, groups in results.items():
+    for number, (name, groups) in enumerate(results.items()):
+        if number:
+            print()
         print(f"{name}, {args.episodes} episodes for each run")
         for at, (title, style) in enumerate([("return", ".2f"), ("success", ".1%")]):
             scores = {label: [averages[at] for averages in runs] for label, runs in groups.items()}

@@ -87,9 +87,12 @@ def run(args: argparse.Namespace) -> None:
         if isinstance(policy, Policy):
             check_fits(policy, *make.spaces(env))
             policy = unstalled(policy, env)
+        can_be_cloned = env.action_space.shape is not None  # BC takes no Dict or Tuple
         played = record(env, policy, args.out, count, seed)
     steps = sum(episode.length for episode in played)
     print(f"wrote {args.out}: {count} episodes, {steps:,} steps, {scores(*outcome.averages(played))}")
+    if not can_be_cloned:
+        return
     flags = [
         f"--set=env.{key}={'none' if value is None else json.dumps(value)}"
         for key, value in env_arguments.items()

@@ -20,7 +20,7 @@ from minitensor.spaces.observations import MASK_KEY, Observations
 _METHOD = "action_masks"  # as sb3-contrib names it
 
 
-def _mask_method(env: make.AnyEnv) -> Callable[[], Any] | None:
+def mask_method(env: make.AnyEnv) -> Callable[[], Any] | None:
     """A vector environment's gives a mask for each copy."""
     if callable(own := make.method(env, _METHOD)):
         return own  # type: ignore[no-any-return]
@@ -38,7 +38,7 @@ def has_masks(env: make.AnyEnv) -> bool:
     if not width:
         return False
     own_width = Observations.of(observation_space).own_mask_width
-    if own_width == width or _mask_method(env):
+    if own_width == width or mask_method(env):
         return True
     info: Mapping[str, Any] = {}
     if not (own_width or make.tensor_env(env) or make.is_atari_id(make.id_of(env))):
@@ -67,7 +67,7 @@ class MaskReader:
         self._layout = layout
         self._actions = actions
         self._is_in_observation = layout.own_mask_width == actions.mask_width
-        self._methods = [] if self._is_in_observation else [_mask_method(env) for env in copies.envs]
+        self._methods = [] if self._is_in_observation else [mask_method(env) for env in copies.envs]
 
     def before(self, indices: Sequence[int]) -> Array:
         """For those copies' next actions: (len(indices), mask_width)."""

@@ -70,6 +70,8 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
         runner_class, layout = choose_layout(plan.runner, plan.values, plan.named, factory, ranks, workers)
         _check_memory(plan._replace(values=layout.values), layout, factory, bool(networks))
         agent = _make_agent(plan, layout, runner_class.shard_of(layout), factory, single, networks)
+        if eval_env is not None:
+            _check_same_masks(agent, eval_env)
         spaces = resuming.describe_spaces(*make.spaces(env))
         if given.init:
             fine_tuning.take_networks(agent, given.init, spaces)
@@ -116,6 +118,13 @@ def _check_same_spaces(env: make.AnyEnv, eval_env: make.AnyEnv) -> None:
 
     if summary(env) != summary(eval_env):
         raise ValueError(f"eval_env has {summary(eval_env)}, but the training environment has {summary(env)}")
+
+
+def _check_same_masks(agent: Agent, eval_env: make.AnyEnv) -> None:
+    is_masked = agent.schema.observations.additions.mask > 0
+    if agent.settings.masks != "off" and has_masks(eval_env) != is_masked:
+        which = "the training environment" if is_masked else "eval_env"
+        raise ValueError(f"only {which} gives action masks: give them in both, or set masks=off")
 
 
 def _check_memory(plan: Plan, layout: Layout, factory: EnvFactory, has_own_networks: bool) -> None:

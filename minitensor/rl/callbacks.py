@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 Row = dict[str, float | None]
+_HOOKS = ("on_start", "on_steps", "on_row", "on_end")
 
 
 class Callback:
@@ -16,6 +18,14 @@ class Callback:
     Each gets the `Trainer`, and through it the agent and the environments. One that returns True stops the
     run. Under mpiexec they run on rank 0 alone.
     """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, member in vars(cls).items():
+            if callable(member) and name.lstrip("_").startswith("on_") and name not in _HOOKS:
+                warnings.warn(
+                    f"a run never calls {cls.__name__}.{name}, only {', '.join(_HOOKS)}", stacklevel=2
+                )
 
     def on_start(self, trainer: Any) -> bool | None:
         """Before the first step, and again when a run is resumed."""

@@ -197,10 +197,21 @@ class Configuration:
             raise TypeError(f"demos must be a dataset's folder or id, got {demos!r}")
         self.demos = str(folder_of(demos)) if demos else ""
         self._read_evaluation_env()
-        init = values.get("init", self._resumed.get("init", ""))
-        self.init_name = os.fspath(init) if isinstance(init, str | os.PathLike) else ""
-        # A resumed run has weights of its own, and its source may be gone.
+        self._read_init(values.get("init"))
+
+    def _read_init(self, init: Any) -> None:
+        """A resumed run has weights of its own, and its source may be gone."""
         self.init = read_networks(init) if init and not self._resumed else None
+        self.init_name = os.fspath(init) if isinstance(init, str | os.PathLike) else ""
+        if self._resumed:
+            saved = self._resumed.get("init", "")
+            if self.init_name not in ("", saved):
+                warnings.warn(
+                    f"init={self.init_name} is not used, since this folder holds a run to go on with. To "
+                    "start from it, choose another folder",
+                    stacklevel=4,
+                )
+            self.init_name = saved
 
     def _read_evaluation_env(self) -> None:
         """Given only arguments, it is the training environment with those changed."""
@@ -215,6 +226,8 @@ class Configuration:
 
     def evaluation_env(self) -> tuple[make.EnvSource, dict[str, Any]] | None:
         """What to make for evaluation, and with which arguments, if it differs from training's."""
+        if self.eval_env is self.env and make.is_made(self.env):  # evaluation must wait for its turn on it
+            return None
         if self.eval_env is not None:
             return self.eval_env, self.eval_arguments
         return (self.required_env(), self.arguments | self.eval_arguments) if self.eval_arguments else None

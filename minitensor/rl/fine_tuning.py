@@ -29,6 +29,14 @@ _OF_THE_POLICY = """
     privileged images conv_channels conv_kernels conv_strides center_windows pixel_gain encoder_hidden
     image_size grayscale frame_stack dueling noisy distributional
 """.split()  # noqa: SIM905
+# Those that only some agents have, each with the value that the other agents act as if they had.
+_ONLY_IN_SOME = {
+    "dueling": False,
+    "noisy": False,
+    "distributional": False,
+    "privileged": (),
+    "recurrent": "off",
+}
 _OF_THE_CRITIC = ("critic_hidden", "critic_embedding", "critics", "quantiles")
 _ALWAYS_SET = ("warm_start", "critic_warmup", "action_output")
 INHERITED = (*_OF_THE_POLICY, *_OF_THE_CRITIC, *_ALWAYS_SET)
@@ -59,6 +67,14 @@ def inherited_settings(
     theirs = ALGORITHMS.get(algo_of(source), agent)
     names = [*_OF_THE_POLICY, *(_OF_THE_CRITIC if _shares_critic(source, agent) else ())]
     inherited = {name: source.settings.get(name, defaults[name]) for name in names if name in defaults}
+    for name, plain in _ONLY_IN_SOME.items():
+        value = source.settings.get(name) or plain
+        if name in defaults:
+            inherited[name] = value
+        elif value != plain:
+            raise ValueError(
+                f"the networks of init have {name}={value}, which {agent.__name__} does not take"
+            )
     for name in named.keys() & _OF_THE_POLICY:
         if _as_list(named[name]) != _as_list(inherited.get(name, named[name])):
             raise ValueError(
@@ -78,6 +94,9 @@ def inherited_settings(
         )
         run = {**defaults, **values}
         warmup = run.get("random_steps", 0) + min(_CRITIC_WARMUP, run["steps"] // 10)
+        warmup = max(
+            warmup, math.ceil(run.get("rollout", 0) / run["envs"]) * run["envs"]
+        )  # one update at least
         inherited["critic_warmup"] = (
             0 if has_critic and _shares_critic(source, agent) and not is_reshaped else warmup
         )

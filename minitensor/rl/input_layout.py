@@ -50,6 +50,8 @@ def lay_out(
         width = NetworkInput(flattened, 1, 1, settings.relative_goal).width
         if any(takes(network, width) or takes(network, width + actions.width) for network in networks):
             observations = flattened
+    if not (observations.shared.stop or observations.images or observations.goal_width):
+        raise ValueError("privileged lists every key of the observation, so the actor would see nothing")
     if settings.history > 1 and not observations.shared.stop:
         raise ValueError(
             "history repeats the observation's vectors, and it has only images, goals or privileged keys. "

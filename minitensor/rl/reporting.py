@@ -149,6 +149,8 @@ class Reporter:
         if episodes and is_due and self.pause(must=is_last):
             evaluation = self.evaluate(episodes)
             self._evaluated_at = step
+            if is_last and runner.settings.stop_at_success <= 1 and not evaluation.judged:
+                warnings.warn('stop_at_success is set, but no episode had info["is_success"]', stacklevel=2)
 
         before = self.reported_at
         self.reported_at = step

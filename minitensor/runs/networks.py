@@ -16,7 +16,9 @@ from minitensor.runs.policy_file import load_policy
 def read_networks(source: Any) -> Networks:
     """From a run's folder, or from a policy or a policy file that carries them."""
     if not isinstance(source, Policy | str | os.PathLike):
-        raise TypeError(f"init must be a run's folder, a policy file or a Policy, got {source!r}")
+        raise TypeError(
+            f"init must be a run's folder, a policy file or a Policy, got a {type(source).__name__}"
+        )
     if isinstance(source, Policy):
         policy = source
     else:
@@ -24,6 +26,10 @@ def read_networks(source: Any) -> Networks:
         checkpoint = path if path.name == CHECKPOINT_FILE else path / CHECKPOINT_FILE
         if checkpoint.is_file():
             return _in_checkpoint(checkpoint)
+        if path.suffix == ".zip":
+            raise ValueError(f"init cannot read {path}: convert a Stable-Baselines3 model with rl.from_sb3")
+        if inner := sorted(path.glob(f"*/{CHECKPOINT_FILE}")):
+            raise ValueError(f"{path} holds several runs: give init one of them, such as {inner[0].parent}")
         if not (path.is_file() or (path / POLICY_FILE).is_file()):
             raise FileNotFoundError(f"init must be a run's folder or a policy file, and {path} is neither")
         policy = load_policy(path)

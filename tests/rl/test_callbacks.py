@@ -210,17 +210,32 @@ def test_target_kl_ends_an_update_early():
     assert 1 < gradient_steps(target_kl=1e-3) < 10
 
 
-def test_eval_compares_groups_of_seeds(capsys):
-    for bonus in (0, 10):
+def test_eval_compares_groups_of_seeds_on_each_environment(capsys):
+    def printed(*arguments):
+        assert main(["eval", *arguments, "--episodes", "2", "--env", AIM]) == 0
+        return [line.split() for line in capsys.readouterr().out.splitlines()]
+
+    for name, settings in (("still", {"actor_lr": 0}), ("learnt", {"actor_lr": 0.01, "env.bonus": 10})):
         for seed in range(4):
-            trained(steps=100, seed=seed, out=f"runs/bonus{bonus}/seed-{seed}", env_kwargs={"bonus": bonus})
-    assert main(["eval", "runs/bonus0", "runs/bonus10", "--episodes", "2", "--env", AIM]) == 0
-    *_, heading, first, second = capsys.readouterr().out.splitlines()
-    assert "IQM [95% interval]" in heading
-    assert first.split()[:2] == ["bonus0", "4"]
-    assert float(second.split()[5]) == pytest.approx(50, abs=1)
-    assert main(["eval", "runs/bonus0", "--episodes", "2", "--env", AIM]) == 0
-    assert first.split()[:5] == capsys.readouterr().out.splitlines()[-1].split()[:5]
+            trained(seed=seed, out=f"runs/{name}/seed-{seed}", **settings)
+    *_, heading, first, second = printed("runs/still", "runs/learnt", "--set", "env.bonus=0")
+    assert (heading[2:7], first[:2]) == (["IQM", "[95%", "interval]", "minus", "still"], ["still", "4"])
+    assert float(second[5]) == pytest.approx(float(second[2]) - float(first[2]), abs=0.02)
+    assert float(second[6].strip("[,")) < float(second[5]) < 20
+    assert printed("runs/still")[-1] == first
+    assert sum("IQM" in line for line in printed("runs")) == 2
+
+
+def test_one_instance_can_be_given_for_training_and_evaluation():
+    env = Aim()
+    assert rl.train(env, "ppo", eval_env=env, **BRIEF | {"eval_every": 33}).metrics[-1]["episodes"] == 80
+
+
+def test_what_would_never_happen_gives_a_warning():
+    with pytest.warns(UserWarning, match=r"never calls Mine\._on_step"):
+        type("Mine", (rl.Callback,), {"_on_step": lambda self: True})
+    with pytest.warns(UserWarning, match="stop_at_success is set"):
+        trained(stop_at_success=0.5)
 
 
 def test_the_interquartile_mean_ignores_outliers():

@@ -123,6 +123,29 @@ def test_what_does_not_fit_is_refused_and_leaves_no_run(tmp_path):
         assert not (tmp_path / "new").exists()
 
 
+def test_the_warm_up_lasts_at_least_one_rollout():
+    source = trained("sac", out="source", hidden=[8])
+    tuned = trained("ppo", init="source", steps=102, envs=3)
+    np.testing.assert_allclose(tuned.policy(SEEN), source.policy(SEEN), atol=1e-5)
+    assert tuned.metrics[-1]["updates"] == 1
+
+
+def test_init_is_neither_used_nor_recorded_for_a_run_that_exists():
+    trained("ppo", out="run", hidden=[8])
+    with pytest.warns(UserWarning, match="init=other is not used"):
+        trained("ppo", out="run", init="other", steps=500)
+    assert "init" not in read_settings("run")
+
+
+def test_rainbow_takes_a_plain_network_and_gives_its_own_only_to_dqn():
+    source = trained("ppo", Cue, out="ppo", hidden=[8])
+    seen = np.random.default_rng(0).normal(size=(100, 2))
+    assert trained("rainbow", Cue, init="ppo", lr=0).policy(seen).tolist() == source.policy(seen).tolist()
+    trained("rainbow", Cue, out="rainbow", hidden=[8])
+    with pytest.raises(ValueError, match="have dueling=True, which PPO does not take"):
+        trained("ppo", Cue, init="rainbow")
+
+
 def test_other_action_bounds_give_a_warning():
     trained("ppo", out="source", hidden=[8])
     with pytest.warns(UserWarning, match="stretched to actions from"):

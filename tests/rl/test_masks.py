@@ -162,6 +162,14 @@ def test_the_commands_obey_masks(capsys):
     assert main(["export", "run", "--env", name, "--format", "c", "--int8"]) == 0
 
 
+def test_masks_that_only_one_side_has_are_pointed_out():
+    with pytest.raises(ValueError, match="only the training environment gives action masks"):
+        trained(Shelves, "ppo", eval_env=lambda: Shelves("nowhere"))
+    trained("Taxi-v4", "ppo", steps=128, masks=False, eval_episodes=0, out="run")
+    with pytest.warns(UserWarning, match="was trained without"):
+        assert main(["eval", "run", "--episodes", "1"]) == 0
+
+
 # Mixed actions
 
 

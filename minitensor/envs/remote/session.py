@@ -15,11 +15,13 @@ from minitensor.envs.episodes import Transition, take_step
 from minitensor.envs.factory import EnvFactory
 from minitensor.envs.global_random import PrivateGenerators, usage_of
 from minitensor.envs.goal_functions import goal_function
+from minitensor.envs.masks import mask_method
 from minitensor.envs.remote import wire
 from minitensor.envs.remote.channel import Channel
 from minitensor.envs.symmetries import fetch_mirrors
 from minitensor.envs.tripwire import reads_arguments
 from minitensor.processes.plain_data import kept
+from minitensor.spaces.observations import MASK_KEY
 
 _DEFAULT_RENDER_FPS = 30
 # The methods of _Session that a client may call.
@@ -64,6 +66,7 @@ class _Session:
         self._most_copies = most_copies
         self._stack = stack
         self._env: Any = factory.env
+        self._mask_method = mask_method(factory.env)
         self._copies: Copies | None = None
         self._generators = PrivateGenerators(usage_of(factory.env))
         self._generators.seed(secrets.randbits(32))  # for a client that never gives a seed
@@ -75,10 +78,15 @@ class _Session:
         if isinstance(seed, int):
             self._generators.seed(seed)
         observation, info = self._generators.call(reset)
-        return [observation, kept(info)]
+        return [observation, self._with_mask(kept(info))]
 
     def step(self, action: Any) -> list[Any]:
-        return _outcome(self._generators.call(take_step, self._env, None, action))
+        step = self._generators.call(take_step, self._env, None, action)
+        return _outcome(step if step.terminated else step._replace(info=self._with_mask(step.info)))
+
+    def _with_mask(self, info: dict[str, Any]) -> dict[str, Any]:
+        """A client cannot call `action_masks()`, so its answer goes in the info."""
+        return info | {MASK_KEY: self._mask_method()} if self._mask_method else info
 
     def render(self) -> Any:
         return self._env.render()

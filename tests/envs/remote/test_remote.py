@@ -357,3 +357,10 @@ def test_spaces_come_through_whole():
     assert (again, list(again)) == (space, ["z", "a", "t"])
     with pytest.raises(TypeError, match="cannot be served"):
         wire.described(spaces.Text(3))
+
+
+def test_masks_from_a_method_reach_the_client():
+    """The environment raises on a masked action."""
+    with serving("tests.research_envs:Shelves", "--set", "env.source=method") as own:
+        run = rl.train(own.address, "a2c", steps=128, envs=2, workers=0, eval_episodes=2)
+    assert run.policy.uses_masks
