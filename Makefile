@@ -60,5 +60,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[$*,viz,stats,onnx,mpi,demos,atari]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*,viz,stats,onnx,mpi,demos,atari,games,tune]"
 	touch $@ $(VENV)/.installed

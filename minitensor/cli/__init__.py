@@ -15,11 +15,12 @@ from pathlib import Path
 
 import minitensor
 from minitensor.checks import unknown
-from minitensor.cli import check, doctor, evaluate, export, plot, record, serve, settings, train, video
+from minitensor.cli import check, doctor, evaluate, export, plot, record, serve, settings, train, tune, video
 
 _COMMANDS = {
     "train": train,
     "eval": evaluate,
+    "tune": tune,
     "settings": settings,
     "check": check,
     "plot": plot,

@@ -58,8 +58,8 @@ def add_configuration(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--algo",
         metavar="NAME",
-        help="ddpg, td3, sac, tqc, d4pg, dqn, rainbow, reinforce, a2c, ppo, trpo, a3c, impala, ga3c or bc; "
-        "default: as suits the spaces",
+        help="ddpg, td3, sac, tqc, d4pg, dqn, rainbow, apex, reinforce, a2c, ppo, mappo, trpo, a3c, impala, "
+        "ga3c or bc; default: as suits the spaces",
     )
     parser.add_argument(
         "--preset", metavar="NAME", help="default (tuned for time) or reference (as published)"
@@ -74,7 +74,17 @@ def settings_in(args: argparse.Namespace) -> dict[str, Any]:
     """From --set, then from the flags that are settings too."""
     flags = {
         name: getattr(args, name, None)
-        for name in ("algo", "preset", "demos", "init", "steps", "seed", "backend", "tensorboard")
+        for name in (
+            "algo",
+            "preset",
+            "demos",
+            "init",
+            "steps",
+            "seed",
+            "backend",
+            "tensorboard",
+            "population",
+        )
     }
     return assignments(args) | {name: value for name, value in flags.items() if value is not None}
 
@@ -86,6 +96,18 @@ def add_run(parser: argparse.ArgumentParser, episodes: int) -> None:
     parser.add_argument("--env", metavar="ENV", help="default: the environment that it was trained on")
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="of the first episode; default: 0")
     add_env_arguments(parser)
+
+
+def add_opponent(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--opponent", metavar="DIR", help="in a game of two, a run to play against; default: random play"
+    )
+
+
+def opponent_of(args: argparse.Namespace) -> Any:
+    from minitensor.runs.policy_file import load_policy
+
+    return load_policy(args.opponent) if args.opponent else None
 
 
 def folder_of(args: argparse.Namespace) -> Path:

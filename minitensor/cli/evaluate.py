@@ -14,6 +14,7 @@ from minitensor.cli import arguments
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser, episodes=100)
     parser.add_argument("others", metavar="DIR", nargs="*", help="more runs or folders of runs, to compare")
+    arguments.add_opponent(parser)
     arguments.add_backend(parser)
 
 
@@ -44,19 +45,18 @@ def _holds_other_runs(folder: Path) -> bool:
 def _play(args: argparse.Namespace) -> tuple[str, list[Any]]:
     """The environment's name, and the episodes of the policy in `args.run`."""
     from minitensor.envs import evaluation, make, masks
-    from minitensor.policy.policy import check_fits
+    from minitensor.policy.stage import staged
     from minitensor.runs.policy_file import load_policy
 
     policy = load_policy(args.run, compile=args.backend is not None)
     name, env_arguments = arguments.environment_of(args)
     with make.opened(name, env_arguments) as raw:
-        env = policy.preprocessing.wrap(raw)
-        check_fits(policy, *make.spaces(env))
-        if not policy.uses_masks and masks.has_masks(env):
+        env, player = staged(policy, raw, arguments.opponent_of(args))
+        if player is policy and not policy.uses_masks and masks.has_masks(env):
             warnings.warn(
                 f"{name} gives action masks, but the policy was trained without, and plays so", stacklevel=1
             )
-        return name, evaluation.evaluate(env, policy, *arguments.seeds_of(args))
+        return name, evaluation.evaluate(env, player, *arguments.seeds_of(args))
 
 
 def _compare(args: argparse.Namespace) -> None:

@@ -62,6 +62,7 @@ def _is_left_to_rank_zero(out: Path) -> bool:
 def run(args: argparse.Namespace) -> None:
     from minitensor.datasets.recorder import record
     from minitensor.envs import make, outcome
+    from minitensor.envs.game import check_has_one_agent
     from minitensor.envs.preprocessing import Preprocessing
     from minitensor.envs.stalls import unstalled
     from minitensor.policy.policy import Policy, check_fits
@@ -83,6 +84,7 @@ def run(args: argparse.Namespace) -> None:
         preprocessing = policy.preprocessing
         name, env_arguments = arguments.environment_of(args)
     with make.opened_single(name, env_arguments) as raw:
+        check_has_one_agent(raw, "record")
         env = preprocessing.wrap(raw)
         if isinstance(policy, Policy):
             check_fits(policy, *make.spaces(env))

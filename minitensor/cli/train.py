@@ -20,6 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help="such as 0-4 or 1,5: a run for each, across the cores",
     )
+    parser.add_argument(
+        "--population", type=parse_setting, metavar="N", help="train N members that copy and perturb the best"
+    )
     parser.add_argument("--out", metavar="DIR", help="the run's folder; default: a new one under runs/")
     parser.add_argument(
         "--tensorboard", action="store_true", default=None, help="also log to DIR/tensorboard"
@@ -46,6 +49,6 @@ def run(args: argparse.Namespace) -> None:
     finished = train(args.env, **settings)
     if rank:
         return
-    if finished.metrics:
+    if finished.metrics and "learning_seconds" in finished.metrics[-1]:
         print(f"trained in {time_spent(finished.metrics[-1])}")
     print(f"To score it: minitensor eval {shlex.quote(str(finished.folder))}")

@@ -11,6 +11,7 @@ from minitensor.cli import arguments
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_run(parser, episodes=3)
+    arguments.add_opponent(parser)
     parser.add_argument("--out", metavar="FILE", type=Path, help="MP4 or GIF; default: video.mp4 in DIR")
     parser.add_argument("--width", type=int, metavar="PIXELS", help="default: as the environment draws it")
     parser.add_argument(
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from minitensor.envs import make, rendering
-    from minitensor.policy.policy import check_fits
+    from minitensor.policy.stage import staged
     from minitensor.runs.policy_file import load_policy
     from minitensor.runs.video import writer_for
 
@@ -33,8 +34,7 @@ def run(args: argparse.Namespace) -> None:
     write = writer_for(out)
     name, env_arguments = arguments.environment_of(args)
     with make.opened_single(name, env_arguments | {"render_mode": "rgb_array"}) as raw:
-        env = policy.preprocessing.wrap(raw)
-        check_fits(policy, *make.spaces(env))
+        env, player = staged(policy, raw, arguments.opponent_of(args))
         rate = env.metadata.get("render_fps") or 30
-        write(rendering.frames(env, policy, range(seed, seed + count), round(seconds * rate)), rate, width)
+        write(rendering.frames(env, player, range(seed, seed + count), round(seconds * rate)), rate, width)
     print(f"wrote {out}")

@@ -11,6 +11,7 @@ from minitensor.envs import make
 from minitensor.envs.atari import AtariGame
 from minitensor.envs.copies import Copies, SeparateCopies
 from minitensor.envs.episodes import construction_seed
+from minitensor.envs.game import wrapped_like
 from minitensor.envs.preprocessed import PreprocessedCopies, PreprocessedEnv
 from minitensor.processes.workers import CAN_FORK
 
@@ -75,7 +76,8 @@ class EnvFactory(NamedTuple):
             envs: list[Any] = []
             for index in range(count):
                 seed = seeds[index] if seeds else None
-                envs.append(stack.enter_context(make.opened(self.source, self.arguments, seed)))
+                env = stack.enter_context(make.opened(self.source, self.arguments, seed))
+                envs.append(wrapped_like(self.env, env))
             distinct = {id(env.unwrapped) for env in [self.env, *envs]}
             if len(distinct) <= count:
                 raise ValueError("with several copies or a worker, each call must make a new environment")

@@ -19,6 +19,8 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from minitensor.checks import unknown
 from minitensor.envs import global_random, sb3, wrappers
+from minitensor.envs.game import Game
+from minitensor.envs.seats import is_pettingzoo_class
 from minitensor.envs.symmetries import Symmetry, fetch_mirrors
 from minitensor.spaces.observations import is_a
 from minitensor.tasks import TensorEnv
@@ -31,6 +33,11 @@ EnvSource = str | Callable[..., AnyEnv] | AnyEnv
 
 def is_made(source: object) -> TypeGuard[AnyEnv]:
     return isinstance(source, gymnasium.Env | gymnasium.vector.VectorEnv)
+
+
+def adapted(source: Any) -> Any:
+    """A PettingZoo environment or a Stable-Baselines3 VecEnv as Gymnasium's. Others stay as they are."""
+    return Game(source) if is_pettingzoo_class(type(source)) else sb3.adapted(source)
 
 
 def is_address(source: object) -> TypeGuard[str]:
@@ -252,12 +259,13 @@ def opened(source: EnvSource, arguments: Mapping[str, Any], seed: int | None = N
         )
     try:
         with global_random.seeded(seed):
-            env: AnyEnv = sb3.adapted(factory(**arguments))
+            env: AnyEnv = adapted(factory(**arguments))
     except (TypeError, ImportError, gymnasium.error.Error) as error:
         raise ValueError(f"cannot make the environment {name_of(source) or source!r}: {error}") from error
     if not is_made(env):
         raise TypeError(
-            f"{name_of(source) or source!r} must give a gymnasium.Env or VectorEnv, got {type(env).__name__}"
+            f"{name_of(source) or source!r} must give a gymnasium.Env or VectorEnv, or a PettingZoo "
+            f"environment, got {type(env).__name__}"
         )
     try:
         yield env

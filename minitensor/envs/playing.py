@@ -14,8 +14,18 @@ from minitensor.envs.copies import Copies, SeparateCopies
 from minitensor.envs.episodes import Transition
 from minitensor.envs.masks import MaskReader
 from minitensor.envs.outcome import Episode, success_in
-from minitensor.spaces.actions import actions_of
+from minitensor.spaces.actions import Actions, actions_of
 from minitensor.spaces.observations import Observations, row_of
+
+
+def random_action(actions: Actions, mask: Any, generator: np.random.Generator) -> Any:
+    """Uniform among those that the mask allows, if there is one."""
+    encoded = generator.uniform(-1, 1, actions.box_width).tolist()
+    if choices := actions.choices:
+        allowed = np.ones(choices.mask_width) if mask is None else mask
+        for flags in np.split(allowed, np.cumsum(choices.counts)[:-1]):
+            encoded.append(generator.choice(np.flatnonzero(flags)))
+    return actions.decode(np.array(encoded, np.float64))
 
 
 class Player:

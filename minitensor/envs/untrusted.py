@@ -1,7 +1,7 @@
 """What a settings file may name. It may come from a stranger, and making an environment runs code.
 
-A file may name a registered id, an environment class, or a function of the user's own. Modules are judged by
-where they lie, before they are imported. What the user types is never checked here.
+A file may name a registered id, an environment class, a PettingZoo factory, or a function of the user's own.
+Modules are judged by where they lie, before they are imported. What the user types is never checked here.
 """
 
 from __future__ import annotations
@@ -21,9 +21,11 @@ from typing import Any
 import gymnasium
 
 from minitensor.envs.make import is_address
+from minitensor.envs.seats import is_pettingzoo_class
 
 _MODULE_AND_NAME = re.compile(r"([^\W\d][\w.]*):([^\W\d][\w./-]*)")
 _ENVIRONMENTS = (gymnasium.Env, gymnasium.vector.VectorEnv)
+_PETTINGZOO_FACTORIES = ("env", "parallel_env", "raw_env")  # as its convention names them
 
 
 class UntrustedError(ValueError):
@@ -44,6 +46,8 @@ def check_name(name: str, download: Path | None) -> None:
     except ModuleNotFoundError:
         return  # making the environment reports this
     member = getattr(module, member_name, None)
+    if member_name in _PETTINGZOO_FACTORIES and _builds_on(module_name.partition(".")[0], "pettingzoo"):
+        return
     if callable(member):  # otherwise it is an id that the module registers
         _check_factory(member)
 
@@ -88,7 +92,7 @@ def check_module(module_name: str, download: Path | None) -> None:
         return
     if download and module_name not in sys.modules and _came_with(module_name, download):
         raise UntrustedError("that module came in the same folder")
-    if not _is_users_own(package) and not _builds_on_gymnasium(package):
+    if not _is_users_own(package) and not _builds_on(package, "minitensor", "gymnasium", "pettingzoo"):
         raise UntrustedError(f"the installed package {package} does not depend on Gymnasium")
 
 
@@ -103,7 +107,7 @@ def _check_factory(factory: Any) -> None:
     if home.startswith("minitensor.envs.remote"):
         raise UntrustedError("a server is named by its address")
     if isinstance(factory, type):
-        if not issubclass(factory, _ENVIRONMENTS):
+        if not (issubclass(factory, _ENVIRONMENTS) or is_pettingzoo_class(factory)):
             raise UntrustedError("that class is not an environment")
     elif not _is_users_own(home):
         raise UntrustedError(f"that function belongs to {home}, and not to your own code")
@@ -164,8 +168,8 @@ def _is_users_own(module_name: str) -> bool:
     )
 
 
-def _builds_on_gymnasium(package: str) -> bool:
-    if package in ("minitensor", "gymnasium"):
+def _builds_on(package: str, *libraries: str) -> bool:
+    if package in libraries:
         return True
     requirements = [line for found in _distributions_of(package) for line in found.requires or ()]
-    return any(line.lower().startswith(("gymnasium", "minitensor")) for line in requirements)
+    return any(line.lower().startswith(libraries) for line in requirements)

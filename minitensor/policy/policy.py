@@ -138,12 +138,15 @@ class Policy:
             self._recorded_counts.add(count)
         return count in self._recorded_counts
 
-    def __call__(self, observation: Any, *, mask: Any = None) -> Any:
+    def __call__(self, observation: Any, *, mask: Any = None, agent: Any = None) -> Any:
         """An action in the action space, or a batch of actions for a batch of observations.
 
         `mask` has a 1 or True for each discrete action that is allowed. If training read masks from the
         observation, so does this. A policy with memory takes each call for the step after the last one.
+        If it was trained on a PettingZoo environment, `agent` names the one whose observation this is.
         """
+        if agent is not None:
+            raise ValueError(f"this policy was trained for a single agent: leave out agent={agent!r}")
         vectors, pixels, batch = self.observations.encode_rows(observation)
         count = len(vectors)
         inputs = Inputs(vectors, pixels, self._masks(mask, observation, count), self._states(count)).filled()

@@ -6,6 +6,7 @@ Member 0 is the main process, which reports. The others are its forks, or the ot
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,9 @@ from minitensor.processes.workers import Workers, shared_array
 # Takes a member's number and a heartbeat to call often. Its context opens what the member needs, and
 # gives the function that does the work.
 Member = Callable[[int, Callable[[], None]], AbstractContextManager[Callable[[], None]]]
+
+_MOST_FAILURES = 10  # of one member that is replaced, before the run ends
+_FORGETTING_SECONDS = 60.0  # after which a failure no longer counts
 
 
 class Table(Protocol):
@@ -69,13 +73,19 @@ class ProcessGroup:
         self.member = 0  # a fork is told its number, so this matters only to a rank
         self.signals: list[int] = []  # those received, which ask this member to stop the run
         self._workers: Workers | None = None
+        self._replaces = False
+        self._failed_at: dict[int, list[float]] = {}  # by member
 
     def table(self, rows: int, width: int, dtype: Any) -> Table:
         """A new table of zeros. Make every table before `start`."""
         return MemoryTable(shared_array((rows, width), dtype))
 
-    def start(self, member: Member) -> None:
-        """Run `member` in every other process. The main process returns once they are ready."""
+    def start(self, member: Member, replaces: bool = False) -> None:
+        """Run `member` in every other process. The main process returns once they are ready.
+
+        If it `replaces`, a member that fails is started again.
+        """
+        self._replaces = replaces
 
         @contextlib.contextmanager
         def service(number: int, heartbeat: Callable[[], None]) -> Iterator[Callable[[Any], None]]:
@@ -94,9 +104,26 @@ class ProcessGroup:
         time.sleep(seconds)
 
     def check(self) -> None:
-        """Raise if a member has failed."""
-        if self._workers:
-            self._workers.check()
+        """Raise if a member has failed, or replace it."""
+        if self._workers is None:
+            return
+        for number, failure in self._workers.failures().items():
+            self._excuse(number + 1, failure)
+            self._workers.replace(number)
+            self._workers.ask(None, only=number)
+
+    def _excuse(self, member: int, failure: Exception) -> None:
+        """Raise unless the member is to be replaced. One that keeps failing has a lasting fault."""
+        if not self._replaces:
+            raise failure
+        now = time.monotonic()
+        patience = _FORGETTING_SECONDS + 2 * _MOST_FAILURES * self._timeout  # a hang takes that long to see
+        recent = [then for then in self._failed_at.get(member, []) if now - then < patience]
+        if len(recent) >= _MOST_FAILURES:
+            failure.args = (f"{failure}. It has failed {len(recent) + 1} times in a short while",)
+            raise failure
+        self._failed_at[member] = [*recent, now]
+        print(f"minitensor: warning: replacing an actor: {failure}", file=sys.stderr, flush=True)
 
     def free_tables(self) -> None:
         """Call it after the members have been told to end. Every MPI rank must call it."""

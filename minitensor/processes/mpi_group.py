@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,7 @@ class WindowTable:
 
 
 class MpiGroup(ProcessGroup):
-    """A rank that fails ends the job by itself, so there is nothing to check."""
+    """A rank that fails starts again or ends the job by itself, so there is nothing to check."""
 
     def __init__(self, ranks: MpiRanks) -> None:
         super().__init__(ranks.size, 0)
@@ -73,17 +72,27 @@ class MpiGroup(ProcessGroup):
             return MemoryTable(np.frombuffer(memory, dtype, rows * width).reshape(rows, width))
         return WindowTable(window, rows, width, dtype)
 
-    def start(self, member: Member) -> None:
+    def start(self, member: Member, replaces: bool = False) -> None:
         """Rank 0 returns once the others are ready. They run `member`, and return when the run is over."""
         if self._ranks.rank == 0:
             self._ranks.barrier()
             return
         # The other ranks only note a signal. Rank 0 acts on it, and reports it in its exit status.
-        with contextlib.ExitStack() as stack:
-            work = stack.enter_context(member(self._ranks.rank, lambda: None))
-            self.signals = stack.enter_context(deferred_signals("", acts=False))
-            self._ranks.barrier()
-            work()
+        self._replaces = replaces
+        has_started = False
+        with deferred_signals("", acts=False) as self.signals:
+            while True:
+                try:
+                    with member(self._ranks.rank, lambda: None) as work:
+                        if not has_started:
+                            self._ranks.barrier()
+                            has_started = True
+                        work()
+                    return
+                except Exception as failure:
+                    if not has_started:
+                        raise
+                    self._excuse(self._ranks.rank, failure)
 
     def make_progress(self) -> None:
         if not self._ranks.on_one_machine:

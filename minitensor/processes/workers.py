@@ -83,8 +83,10 @@ class Workers:
 
     def __init__(self, count: int, service: Service, timeout: float) -> None:
         self._timeout = timeout
+        self._service = service
         self._pipes: list[Connection] = []
         self._pids: list[int] = []
+        self._starting: set[int] = set()  # replacements that have yet to say that they are ready
         self._statuses: dict[int, int] = {}  # of those that have ended
         self._failure: Exception | None = None
         self._ready = False
@@ -105,13 +107,13 @@ class Workers:
     def _fork(self, number: int, service: Service) -> None:
         parent = os.getpid()
         ours, theirs = Pipe()
-        self._pipes.append(ours)
+        self._pipes[number : number + 1] = [ours]
         with warnings.catch_warnings():  # about threads; the cpu backend's are made to survive a fork
             warnings.filterwarnings("ignore", r".*fork\(\)")
             pid = os.fork()
         if pid == 0:
             self._serve(number, service, theirs, parent)
-        self._pids.append(pid)
+        self._pids[number : number + 1] = [pid]
         theirs.close()
 
     def _serve(self, number: int, service: Service, pipe: Connection, parent: int) -> NoReturn:
@@ -140,12 +142,12 @@ class Workers:
             _flush()
             os._exit(0)
 
-    def ask(self, request: Any) -> None:
-        """Send the request to every worker, without waiting for the answers."""
+    def ask(self, request: Any, only: int | None = None) -> None:
+        """Send the request to every worker, or `only` to one, without waiting for the answers."""
         if not self._ready:  # a long request would block for ever on a worker that hangs while it starts
             self.answers()
             self._ready = True
-        for pipe in self._pipes:
+        for pipe in self._pipes if only is None else [self._pipes[only]]:
             with contextlib.suppress(OSError):  # `answers` will say what became of it
                 _send(pipe, request)
 
@@ -158,14 +160,28 @@ class Workers:
                 self._failure = failure
         raise self._failure
 
-    def check(self) -> None:
-        """Without waiting: raise if a worker that was asked has failed, or has hung."""
-        if time.monotonic() - self._checked_at >= _POLL_SECONDS:
-            self._checked_at = time.monotonic()
-            self._poll(range(len(self._pipes)), 0)
+    def failures(self) -> dict[int, Exception]:
+        """Without waiting: the workers that were asked and have failed, or have hung."""
+        if time.monotonic() - self._checked_at < _POLL_SECONDS:
+            return {}
+        self._checked_at = time.monotonic()
+        outcomes = self.outcomes(range(len(self._pipes)), 0)
+        return {number: error for number, error in outcomes.items() if isinstance(error, Exception)}
 
-    def _poll(self, busy: Sequence[int], patience: float) -> dict[int, Any]:
-        """The answers that have come, by worker."""
+    def replace(self, number: int) -> None:
+        """Fork a new worker in the place of one that has failed. It has been asked nothing."""
+        self._pipes[number].close()
+        if not self._has_ended(number):
+            os.kill(self._pids[number], signal.SIGKILL)
+        self._wait_for_end([number], _DYING_SECONDS)
+        self._statuses.pop(number, None)
+        self._silent_seconds[number] = 0
+        self._starting.add(number)
+        _flush()
+        self._fork(number, self._service)
+
+    def outcomes(self, busy: Sequence[int], patience: float = _POLL_SECONDS) -> dict[int, Any]:
+        """By worker: the answers that have come, and an exception for each one that has failed."""
         ready = wait([self._pipes[number] for number in busy], patience)
 
         # Silence is counted in polls and not by the clock, so that a suspended run does not seem to hang.
@@ -175,21 +191,31 @@ class Workers:
         self._silent_seconds[heartbeats != self._last_heartbeats] = 0
         self._last_heartbeats = heartbeats
 
-        answers = {}
+        outcomes: dict[int, Any] = {}
         for number in busy:
             if self._pipes[number] in ready or self._has_ended(number):
-                answers[number] = self._answer(number)
+                try:
+                    answer = self._answer(number)
+                except (WorkerError, ConnectionError) as failure:
+                    outcomes[number] = failure
+                else:
+                    if number not in self._starting:
+                        outcomes[number] = answer
+                self._starting.discard(number)
             elif self._silent_seconds[number] >= self._timeout:
-                raise WorkerError(
+                outcomes[number] = WorkerError(
                     f"worker {number} has not finished a step in {self._timeout:g} s. If the environment "
                     "is only slow, raise worker_timeout"
                 )
-        return answers
+        return outcomes
 
     def _wait_for_answers(self) -> list[Any]:
         answers: dict[int, Any] = {}
         while busy := [number for number in range(len(self._pipes)) if number not in answers]:
-            answers |= self._poll(busy, _POLL_SECONDS)
+            for number, outcome in self.outcomes(busy).items():
+                if isinstance(outcome, Exception):
+                    raise outcome
+                answers[number] = outcome
         self._silent_seconds[...] = 0
         return [answers[number] for number in range(len(self._pipes))]
 

@@ -15,6 +15,7 @@ from minitensor.rl.algorithms.d4pg import D4PG
 from minitensor.rl.algorithms.ddpg import DDPG
 from minitensor.rl.algorithms.dqn import DQN, Rainbow
 from minitensor.rl.algorithms.impala import IMPALA
+from minitensor.rl.algorithms.mappo import MAPPO
 from minitensor.rl.algorithms.ppo import PPO
 from minitensor.rl.algorithms.reinforce import REINFORCE
 from minitensor.rl.algorithms.sac import SAC
@@ -44,6 +45,7 @@ __all__ = [
     "DQN",
     "GA3C",
     "IMPALA",
+    "MAPPO",
     "PPO",
     "REINFORCE",
     "SAC",

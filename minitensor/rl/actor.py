@@ -204,6 +204,10 @@ class Actor(ABC):
         """The state of its random numbers."""
         return self._stream
 
+    def draw_from(self, stream: Tensor) -> None:
+        """Share another actor's `stream`. Call it before this one first acts."""
+        self._stream = stream
+
     def reseed(self, seed: int) -> None:
         with selection.using(self.backend):
             self._stream[...] = new_stream(seed)

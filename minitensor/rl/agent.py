@@ -91,6 +91,7 @@ class Agent(ABC):
     replay_defaults: ClassVar[Mapping[str, Any]] = {}  # where they differ from `Replay`'s own
     preset_tables: ClassVar[tuple[str, ...]] = ()
     needs_steps: ClassVar[bool] = True  # false if it learns from a dataset alone
+    sees_global_state: ClassVar[bool] = False  # whether its critic gets a PettingZoo environment's state
     squashes_actions: ClassVar[bool] = False  # whether a tanh follows its actor, or only clipping
     stores_raw_actions: ClassVar[bool] = False  # as the actor drew them, before they were clipped
     adam_options: ClassVar[dict[str, Any]] = {}  # of its optimisers, the image encoder's among them
@@ -125,7 +126,7 @@ class Agent(ABC):
                 f"{name} needs {' or '.join(self.action_spaces)} actions, and the action space is "
                 f"{action_space!r}. PPO takes it"
             )
-        observations = lay_out(observation_space, self.actions, self.settings, [actor, critic], encoder)
+        observations = self._lay_out(observation_space, [actor, critic], encoder)
         if Observations.of(observation_space, self.settings.images).images and not observations.images:
             self._settings.update(dataclasses.replace(self.settings, images="off"))
         self.schema = Schema(observations, self.actions, self.extras, self.info_keys)
@@ -178,6 +179,11 @@ class Agent(ABC):
         self._batch_norm_statistics = [tensors[name] for name in tensors if is_running_statistic(name)]
         self.behavior = self._actor
         """The `Actor` that explores. It may be a copy on another backend."""
+
+    def _lay_out(
+        self, space: Any, networks: Sequence[Network | None], encoder: Encoder | None
+    ) -> Observations:
+        return lay_out(space, self.actions, self.settings, networks, encoder)
 
     def _check_roles(self, networks: Mapping[str, Network]) -> None:
         for role in networks:
@@ -294,6 +300,9 @@ class Agent(ABC):
 
     @settings.setter
     def settings(self, settings: Any) -> None:
+        self._take_settings(settings)
+
+    def _take_settings(self, settings: Any) -> None:
         retuned = changed(self.settings, settings)
         self._settings.update(settings)
         self._actor.settings = settings

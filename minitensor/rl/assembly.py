@@ -14,6 +14,7 @@ from minitensor.datasets.demonstrations import recorded_on
 from minitensor.envs import make
 from minitensor.envs.episodes import construction_seed
 from minitensor.envs.factory import EnvFactory
+from minitensor.envs.game import game_in
 from minitensor.envs.goal_functions import goal_functions
 from minitensor.envs.masks import has_masks
 from minitensor.envs.preprocessing import Preprocessing
@@ -30,6 +31,7 @@ from minitensor.rl.runners.layout import choose_layout
 from minitensor.rl.runners.runner import Layout, Runner
 from minitensor.rl.runners.sync import own_settings
 from minitensor.rl.shard import Shard, building_for
+from minitensor.rl.teams import assembly as teams
 from minitensor.runs import resuming
 from minitensor.runs.checkpoint import Identity
 from minitensor.spaces.actions import actions_of
@@ -43,6 +45,7 @@ class Assembly(NamedTuple):
     identity: Identity  # which a checkpoint must match
     statistics_wrappers: dict[str, str]  # that the saved policy does not include
     eval_env: make.AnyEnv | None  # if it is apart from training's
+    matches: dict[str, make.AnyEnv]  # in self-play, the evaluation's game against each fixed opponent
 
 
 @contextlib.contextmanager
@@ -54,13 +57,16 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
         raw = stack.enter_context(make.opened(source, given.arguments, seed))
         single = stack.enter_context(make.one_copy(raw))
         plan = given.plan(raw, single)
-        preprocessing = Preprocessing.among(plan.values)
-        env = preprocessing.wrap(raw)
+        env = _wrapped(raw, plan)
         plan = _with_masks_settled(plan, env)
         eval_env = None
+        raw_eval_env = raw
         if apart := given.evaluation_env():
-            eval_env = preprocessing.wrap(stack.enter_context(make.opened(*apart, seed)))
+            raw_eval_env = stack.enter_context(make.opened(*apart, seed))
+            eval_env = _wrapped(raw_eval_env, plan)
             _check_same_spaces(env, eval_env)
+        opponents = teams.opponents_by_name(plan.values)
+        matches = {name: _wrapped(raw_eval_env, plan, path) for name, path in opponents.items()}
         factory = EnvFactory(source, given.arguments, env)
         statistics = make.statistics_wrappers(raw, single)
         for wrapper, scaled in statistics.items():
@@ -84,7 +90,16 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
         if given.demos:
             settings["demonstrations"] = agent.dataset_digest
         identity = Identity(settings, spaces, resuming.describe_spec(raw, single))
-        yield Assembly(plan, runner_class(agent, factory, layout), saved, identity, statistics, eval_env)
+        runner = runner_class(agent, factory, layout)
+        yield Assembly(plan, runner, saved, identity, statistics, eval_env, matches)
+
+
+def _wrapped(raw: make.AnyEnv, plan: Plan, opponent: str = "") -> make.AnyEnv:
+    """The environment as the agent sees it."""
+    if plan.is_game and game_in(raw):
+        raw = teams.as_trained(raw, plan.agent_class, plan.values, opponent)
+    env: make.AnyEnv = Preprocessing.among(plan.values).wrap(raw)
+    return env
 
 
 def _with_masks_settled(plan: Plan, env: make.AnyEnv) -> Plan:
@@ -161,6 +176,12 @@ def _make_agent(
         symmetries=_symmetries(plan, single),
     )
     with building_for(shard):
+        if game := game_in(single):
+            if layout.ranks.size > 1:
+                raise ValueError(
+                    "a PettingZoo environment trains on one machine, with workers: leave out mpiexec"
+                )
+            return teams.make_team(game, plan.agent_class, task, layout.values, networks)
         return plan.agent_class.for_run(task, layout.values, **networks)
 
 

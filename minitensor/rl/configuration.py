@@ -15,17 +15,22 @@ from minitensor.backends import selection
 from minitensor.checks import unknown
 from minitensor.config.hints import equivalent_of, unknown_setting
 from minitensor.config.parsing import whole_setting
+from minitensor.config.population import PopulationSettings
 from minitensor.config.presets import algo_of_preset, load_preset
 from minitensor.config.run import RunSettings
 from minitensor.config.schedule import Schedule, as_written
 from minitensor.config.settings import Settings
 from minitensor.datasets.demonstrations import folder_of
-from minitensor.envs import make, sb3
+from minitensor.envs import make
+from minitensor.envs.game import Game, game_in
 from minitensor.rl import fine_tuning, registry
 from minitensor.rl.agent import Agent
 from minitensor.rl.registry import ALGORITHMS, defaults_of, groups_of
+from minitensor.rl.runners.apex import ApexSettings
 from minitensor.rl.runners.batched import TunerSettings
 from minitensor.rl.runners.layout import RUNNERS, check_suits
+from minitensor.rl.teams.assembly import check_suits_game, settled_self_play
+from minitensor.rl.teams.settings import TeamSettings
 from minitensor.runs import migrations, settings_file
 from minitensor.runs.networks import read_networks
 from minitensor.runs.settings_file import CUSTOM_NETWORKS
@@ -61,6 +66,7 @@ FREE = (
     "max_minutes",
     "log_info",
     "queue_size",
+    "opponents",
     *TunerSettings.names(),
 )
 _SOURCES = ("demos", "init", "eval_env", "eval_env_kwargs")
@@ -77,13 +83,14 @@ class Plan(NamedTuple):
     env_name: str
     values: dict[str, Any]  # the settings that are not left to their defaults
     named: frozenset[str]  # and of those, the ones that the user gave
+    is_game: bool = False  # whether the environment is PettingZoo's
 
     @property
     def algo(self) -> str:
         return self.agent_class.__name__.lower()
 
     def groups(self) -> list[Settings]:
-        return [group.among(self.values) for group in groups_of(self.agent_class, self.runner)]
+        return [group.among(self.values) for group in groups_of(self.agent_class, self.runner, self.is_game)]
 
     def all_values(self) -> dict[str, Any]:
         return {name: value for group in self.groups() for name, value in dataclasses.asdict(group).items()}
@@ -113,6 +120,10 @@ def _flattened(config: dict[str, Any], env: make.EnvSource | None) -> dict[str, 
 
 def _check_general(values: dict[str, Any]) -> None:
     """Check and convert, in place, the settings that belong to no group."""
+    if str(values.get("algo")).lower() == "apex":  # it is a runner, and the action space chooses its agent
+        del values["algo"]
+        if values.setdefault("runner", "apex") != "apex":
+            raise ValueError(f"apex has a runner of its own: leave out runner={values['runner']}")
     if isinstance(values.get("her"), bool):
         values["her"] = "future" if values["her"] else "off"
     for name in values.keys() & {"threads", "threads_per_block", "workers"}:
@@ -129,12 +140,15 @@ def _check_general(values: dict[str, Any]) -> None:
 def _check_groups(values: dict[str, Any], agent: type[Agent] | None, runner: str | None, reason: str) -> None:
     """Check and convert the rest. Until the agent is known, a setting of any built-in one will do."""
     agents = [agent] if agent else list(ALGORITHMS.values())
-    groups = dict.fromkeys(group for one in agents for group in groups_of(one, runner))
+    groups = dict.fromkeys(group for one in agents for group in groups_of(one, runner, is_game=True))
+    groups[PopulationSettings] = None
     known = [*(name for group in groups for name in group.names()), *_GENERAL]
     for name in values:
         if name in known or name.startswith("env."):
             continue
         owners = [algo for algo, other in ALGORITHMS.items() if name in defaults_of(other)]
+        if name in ApexSettings.names():
+            raise ValueError(f"{name} is a setting of algo=apex")
         if not (agent and owners):
             raise unknown_setting(name, known)
         which = agent.__name__.lower() + (f", which was chosen for {reason}," if reason else "")
@@ -183,7 +197,7 @@ class Configuration:
         self._check_for(self._agent)
 
         self._values = values = self._from_file | self._given
-        self.env: make.EnvSource | None = (values.get("env_id") or None) if env is None else sb3.adapted(env)
+        self.env: make.EnvSource | None = (values.get("env_id") or None) if env is None else make.adapted(env)
         self.arguments = state.under("env", values)
         if config is not None:
             from_file = {key: v for key, v in self.arguments.items() if f"env.{key}" not in self._given}
@@ -191,6 +205,7 @@ class Configuration:
             settings_file.check_environment(config, name, from_file, user_named_it=env is not None)
         self.preset = values.get("preset", self._resumed.get("preset", "default"))
         self.seed: int = RunSettings.among(self._resumed | values).seed
+        self.population = PopulationSettings.among(self._resumed | values)
         self.execution = {name: values.get(name) for name in EXECUTION}
         demos = values.get("demos", "")
         if not isinstance(demos, str | os.PathLike):
@@ -216,7 +231,7 @@ class Configuration:
     def _read_evaluation_env(self) -> None:
         """Given only arguments, it is the training environment with those changed."""
         values = self._values
-        self.eval_env: make.EnvSource | None = sb3.adapted(values.get("eval_env") or None)
+        self.eval_env: make.EnvSource | None = make.adapted(values.get("eval_env") or None)
         self.eval_arguments = _keywords("eval_env_kwargs", values.get("eval_env_kwargs", {}))
         if self._config is not None and self._from_file.keys() & {"eval_env", "eval_env_kwargs"}:
             from_file = {} if "eval_env_kwargs" in self._given else self.eval_arguments
@@ -283,8 +298,21 @@ class Configuration:
         check_suits(runner, agent)
         self._check_for(agent, reason)
 
-        has_images = env is not None and self._has_images(env, resumed)
-        values = self._unnamed_values(agent, env_name, resumed, has_images) | self._values
+        game = None if env is None else game_in(env)
+        settled = self._settled_for_game(game, resumed) if game else {}
+        circumstances = {
+            f"under_{runner}": True,
+            "in_games": game is not None,
+            "in_self_play": settled.get("self_play") == "on",
+            "with_images": env is not None and self._has_images(env, resumed),
+            "with_demos": bool(self.demos),
+        }
+        suffixes = [suffix for suffix, holds in circumstances.items() if holds]
+        values = self._unnamed_values(agent, env_name, resumed, suffixes) | self._values | settled
+        if game:
+            check_suits_game(agent, runner, values)
+        elif env is not None:
+            self._check_suits_one_agent(agent, env_name)
         values |= self._from_init(agent, values, resumed)
         if env is not None and (copies := make.fixed_copies(self.required_env(), env)):
             if self._values.get("envs", copies) != copies:
@@ -306,7 +334,18 @@ class Configuration:
                 f"{run.steps:,}. In a new run, set decay_steps to make use of the rest",
                 stacklevel=3,
             )
-        return Plan(agent, reason, runner, env_name, values, frozenset(self._values))
+        return Plan(agent, reason, runner, env_name, values, frozenset(self._values), game is not None)
+
+    def _settled_for_game(self, game: Game, resumed: Mapping[str, Any]) -> dict[str, Any]:
+        wanted = self._values.get("self_play", resumed.get("self_play", "auto"))
+        return {"self_play": settled_self_play(game, wanted)}
+
+    def _check_suits_one_agent(self, agent: type[Agent], env_name: str) -> None:
+        names = [name for name in TeamSettings.names() if name in self._values.keys() - defaults_of(agent)]
+        if agent.sees_global_state:
+            names.append(agent.__name__.lower())
+        for name in names:
+            raise ValueError(f"{name} is for a PettingZoo environment, and {env_name} has a single agent")
 
     def _from_init(
         self, agent: type[Agent], values: Mapping[str, Any], resumed: Mapping[str, Any]
@@ -334,6 +373,8 @@ class Configuration:
             return self._agent, ""
         if resumed.get("algo") in ALGORITHMS:
             return ALGORITHMS[resumed["algo"]], "the run in this folder"
+        if self._runner == "apex":
+            return registry.agent_for_apex(make.action_space(env)) if env else (ALGORITHMS["dqn"], "")
         if self.init and fine_tuning.algo_of(self.init) in ALGORITHMS:
             source = ALGORITHMS[fine_tuning.algo_of(self.init)]
             if source.needs_steps or self.demos:  # a cloned policy goes on by RL
@@ -342,21 +383,20 @@ class Configuration:
             return ALGORITHMS[algo], f"the preset {self.preset}"
         if env is None:
             return ALGORITHMS["ddpg"], ""
+        if game_in(env):
+            return ALGORITHMS["ppo"], "many agents"
         return registry.agent_for(*make.spaces(env), bool(self.demos))
 
     def _unnamed_values(
-        self, agent: type[Agent], env_name: str, resumed: Mapping[str, Any], has_images: bool
+        self, agent: type[Agent], env_name: str, resumed: Mapping[str, Any], suffixes: list[str]
     ) -> dict[str, Any]:
         """For the settings that nobody names: a resumed run's own, or else the preset's."""
         tables = list(agent.preset_tables)
-        if has_images:
-            tables += [f"{table}_with_images" for table in agent.preset_tables]
-        if self.demos:
-            tables += [f"{table}_with_demos" for table in agent.preset_tables]
+        tables += [f"{table}_{suffix}" for suffix in suffixes for table in agent.preset_tables]
         values = {**agent.replay_defaults, **load_preset(self.preset, env_name, tables)}
         values |= registry.own_defaults_of(agent)
 
-        defaults = defaults_of(agent, self._runner)
+        defaults = defaults_of(agent, self._runner, is_game="in_games" in suffixes)
         kept: dict[str, Any] = {}
         if resumed.get("algo") == agent.__name__.lower():
             kept = {name: resumed[name] for name in defaults if name in resumed}

@@ -15,13 +15,15 @@ import numpy as np
 
 from minitensor.backends import selection
 from minitensor.envs import make, wrappers
+from minitensor.envs.duel import is_zero_sum_duel
 from minitensor.envs.episodes import LONGEST_UNLIMITED_EPISODE, Transition
+from minitensor.envs.game import AGENTS, Game, game_in, roles_in
 from minitensor.envs.global_random import usage_of
 from minitensor.envs.goal_functions import goal_functions
 from minitensor.envs.make import Env
 from minitensor.envs.masks import has_masks
 from minitensor.envs.outcome import success_in
-from minitensor.envs.playing import play
+from minitensor.envs.playing import play, random_action
 from minitensor.rl.replay.hindsight import HindsightReplay
 from minitensor.rl.replay.settings import ReplaySettings, make_replay
 from minitensor.spaces.actions import actions_of
@@ -62,13 +64,7 @@ class _RandomPolicy:
             self.uses_masks = has_masks(env)
 
     def __call__(self, observation: Any, mask: Any = None) -> Any:
-        actions = self._actions
-        encoded = self._generator.uniform(-1, 1, actions.box_width).tolist()
-        if choices := actions.choices:
-            allowed = np.ones(choices.mask_width) if mask is None else mask
-            for flags in np.split(allowed, np.cumsum(choices.counts)[:-1]):
-                encoded.append(self._generator.choice(np.flatnonzero(flags)))
-        return actions.decode(np.array(encoded, np.float64))
+        return random_action(self._actions, mask, self._generator)
 
 
 def _masks(env: Env) -> Iterator[Finding]:
@@ -126,6 +122,28 @@ def _spaces(env: Env) -> Iterator[Finding]:
             yield Finding("warning", str(warning.message))
 
 
+def _roles(game: Game) -> Iterator[Finding]:
+    """In place of `_spaces`. A Game cannot be made if its spaces are unsound."""
+    observation_space, action_space = make.spaces(game)
+    yield Finding(
+        "ok", f"{len(game.agents)} agents, which act {'in turns' if game.takes_turns else 'at once'}"
+    )
+    for seats in roles_in(game).values():
+        names = ", ".join(game.names[seat] for seat in seats)
+        seen = Observations.of(observation_space[AGENTS][seats[0]]).summary()
+        yield Finding("ok", f"one policy for {names}: {seen}; {actions_of(action_space[seats[0]]).summary()}")
+        yield from _images(observation_space[AGENTS][seats[0]])
+
+
+def _ending(game: Game, steps: list[Transition]) -> Iterator[Finding]:
+    """In place of `_time_limit`, since many games end by their own rules."""
+    if not (steps[-1].terminated or steps[-1].truncated):
+        mend = "Truncate every agent after some number of steps"
+        yield Finding("problem", f"an episode went on for {len(steps):,} steps. {mend}")
+    elif is_zero_sum_duel(game):
+        yield Finding("ok", "it is a zero-sum game of two, so it trains by self-play")
+
+
 def _without_statistics(env: Env) -> Env:
     """What lies beneath every wrapper with running statistics, which make no two episodes alike."""
     for wrapper in wrappers.wrappers_of(env):
@@ -170,7 +188,9 @@ def _seeding(env: Env) -> Iterator[Finding]:
         yield Finding("problem", f"the same seed and actions gave a different step {step}. {_HOW_TO_SEED}")
     elif make.is_atari_id(make.id_of(env)):  # its no-ops and sticky actions need not show in the first frame
         yield Finding("ok", "a seed and the actions decide a game")
-    elif other[0] == first[0] and all(trace(seed)[0] == first[0] for seed in range(3, 8)):
+    elif (
+        not game_in(env) and other[0] == first[0] and all(trace(seed)[0] == first[0] for seed in range(3, 8))
+    ):
         source = "minitensor.rand" if isinstance(env.unwrapped, TensorEnv) else "self.np_random"
         yield Finding(
             "warning",
@@ -237,7 +257,8 @@ def findings(env: Env, whole: make.AnyEnv | None = None) -> Iterator[Finding]:
 
     It stops early where a problem makes the later checks meaningless.
     """
-    about_spaces = list(_spaces(env))
+    game = game_in(env)
+    about_spaces = list(_roles(game) if game else _spaces(env))
     yield from about_spaces
     for name, scaled in make.statistics_wrappers(whole or env, env).items():
         yield Finding("warning", wrappers.statistics_warning(name, scaled))
@@ -255,7 +276,7 @@ def findings(env: Env, whole: make.AnyEnv | None = None) -> Iterator[Finding]:
         _masks(env),
         _seeding(_without_statistics(env)),
         _global_generators(env),
-        _time_limit(env, steps),
+        _ending(game, steps) if game else _time_limit(env, steps),
         _goals(env, steps),
     ]
     for check in checks:

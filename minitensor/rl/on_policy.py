@@ -290,10 +290,15 @@ class OnPolicyAgent(Agent):
     # Saving
 
     def checkpoint_arrays(self) -> state.StateDict:
-        unfinished = self.rollout_steps.select(slice(self.rollout_filled))
-        return super().checkpoint_arrays() | state.prefixed("rollout", state.snapshot(unfinished.tables))
+        return super().checkpoint_arrays() | state.prefixed("rollout", self.unfinished_rollout())
 
     def restore_arrays(self, arrays: state.StateDict) -> None:
         super().restore_arrays(arrays)
+        self.restore_rollout(state.under("rollout", arrays))
+
+    def unfinished_rollout(self) -> state.StateDict:
+        return state.snapshot(self.rollout_steps.select(slice(self.rollout_filled)).tables)
+
+    def restore_rollout(self, tables: state.StateDict) -> None:
         self.rollout_filled = 0
-        self.store_steps(self.schema.read(state.under("rollout", arrays)))
+        self.store_steps(self.schema.read(tables))

@@ -19,6 +19,7 @@ from minitensor.rl.algorithms.d4pg import D4PG
 from minitensor.rl.algorithms.ddpg import DDPG
 from minitensor.rl.algorithms.dqn import DQN, Rainbow
 from minitensor.rl.algorithms.impala import IMPALA
+from minitensor.rl.algorithms.mappo import MAPPO
 from minitensor.rl.algorithms.ppo import PPO
 from minitensor.rl.algorithms.reinforce import REINFORCE
 from minitensor.rl.algorithms.sac import SAC
@@ -26,12 +27,30 @@ from minitensor.rl.algorithms.td3 import TD3
 from minitensor.rl.algorithms.tqc import TQC
 from minitensor.rl.algorithms.trpo import TRPO
 from minitensor.rl.runners.layout import RUNNERS
+from minitensor.rl.teams.settings import TeamSettings
 from minitensor.spaces.actions import actions_of
 from minitensor.spaces.observations import Observations
 
 ALGORITHMS: dict[str, type[Agent]] = {
     agent.__name__.lower(): agent
-    for agent in (DDPG, TD3, SAC, TQC, D4PG, DQN, Rainbow, REINFORCE, A2C, PPO, TRPO, A3C, IMPALA, GA3C, BC)
+    for agent in (
+        DDPG,
+        TD3,
+        SAC,
+        TQC,
+        D4PG,
+        DQN,
+        Rainbow,
+        REINFORCE,
+        A2C,
+        PPO,
+        MAPPO,
+        TRPO,
+        A3C,
+        IMPALA,
+        GA3C,
+        BC,
+    )
 }
 
 
@@ -39,7 +58,9 @@ def agent_named(algo: Any) -> type[Agent]:
     """From a built-in agent's name, "module:Class", or a class."""
     if isinstance(algo, str) and ":" not in algo:
         if algo.lower() not in ALGORITHMS:
-            raise ValueError(f"{unknown('algorithm', algo, ALGORITHMS)} Name your own as module:Class.")
+            raise ValueError(
+                f"{unknown('algorithm', algo, [*ALGORITHMS, 'apex'])} Name your own as module:Class."
+            )
         return ALGORITHMS[algo.lower()]
     agent = _imported(algo) if isinstance(algo, str) else algo
     if not (isinstance(agent, type) and issubclass(agent, Agent)):
@@ -79,10 +100,20 @@ def agent_for(observation_space: Any, action_space: Any, has_demos: bool = False
     return SAC if space == "Box" else PPO, f"{space} actions"
 
 
-def groups_of(agent: type[Agent], runner: str | None = None) -> tuple[type[Settings], ...]:
+def agent_for_apex(action_space: Any) -> tuple[type[Agent], str]:
+    space = actions_of(action_space).space
+    if space not in ("Box", "Discrete"):
+        raise TypeError(f"apex needs Box or Discrete actions, and the action space is {action_space!r}")
+    return D4PG if space == "Box" else DQN, f"Ape-X with {space} actions"
+
+
+def groups_of(
+    agent: type[Agent], runner: str | None = None, is_game: bool = False
+) -> tuple[type[Settings], ...]:
     """All the settings of a run with that agent, and with `runner` or else the agent's own."""
     of_runner = RUNNERS[runner or agent.runner].setting_groups
-    return RunSettings, *agent.run_settings, *of_runner, agent.settings_type
+    of_game = [TeamSettings] if is_game else []
+    return RunSettings, *agent.run_settings, *of_runner, *of_game, agent.settings_type
 
 
 def own_defaults_of(agent: type[Agent]) -> dict[str, Any]:
@@ -93,6 +124,6 @@ def own_defaults_of(agent: type[Agent]) -> dict[str, Any]:
     return {name: fields[name].default for name in declared & fields.keys()}
 
 
-def defaults_of(agent: type[Agent], runner: str | None = None) -> dict[str, Any]:
-    groups = groups_of(agent, runner)
+def defaults_of(agent: type[Agent], runner: str | None = None, is_game: bool = False) -> dict[str, Any]:
+    groups = groups_of(agent, runner, is_game)
     return {field.name: field.default for group in groups for field in dataclasses.fields(group)}

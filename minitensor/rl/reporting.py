@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,13 @@ def speed_advice(runner: Runner, row: Metrics) -> str:
     )
 
 
+def _match_scores(against: Mapping[str, Tally]) -> Metrics:
+    scores: Metrics = {}
+    for name, tally in against.items():
+        scores[f"return_against_{name}"], scores[f"success_against_{name}"] = tally.averages()
+    return scores
+
+
 class _Deterministic:
     """An agent's `act` without exploring, as evaluation wants a policy."""
 
@@ -92,8 +100,9 @@ class _Deterministic:
 class Reporter:
     """Every rank has one, and they report and evaluate together."""
 
-    def __init__(self, runner: Runner, eval_env: AnyEnv | None = None) -> None:
+    def __init__(self, runner: Runner, eval_env: AnyEnv | None, matches: Mapping[str, AnyEnv]) -> None:
         self._runner = runner
+        self._matches = matches
         self._is_env_apart = eval_env is not None
         self.env = runner.factory.env if eval_env is None else eval_env  # for evaluation
         self._info_sums = np.zeros((2, len(runner.settings.log_info)))  # as of the last row
@@ -129,11 +138,11 @@ class Reporter:
         """Make way for an evaluation, if this is a time for one or it `must`. Returns whether it did."""
         return self._is_env_apart or self._runner.pause(must, self._eval_every)
 
-    def evaluate(self, episodes: int) -> Tally:
+    def evaluate(self, episodes: int, env: AnyEnv | None = None) -> Tally:
         """Call `pause` first."""
         runner = self._runner
         own = share_of(episodes, runner.ranks.rank, runner.ranks.size)
-        played = evaluate(self.env, _Deterministic(runner.agent), len(own), own.start)
+        played = evaluate(env or self.env, _Deterministic(runner.agent), len(own), own.start)
         tally = Tally(*runner.ranks.total(Tally.of(played)))
         runner.resume_clock()
         return tally
@@ -145,9 +154,11 @@ class Reporter:
         episodes = runner.settings.eval_episodes
         is_last = step == runner.settings.steps
         evaluation = Tally()
+        against = dict.fromkeys(self._matches, Tally())
         is_due = is_last or passes(self._eval_every, self._evaluated_at, step)
         if episodes and is_due and self.pause(must=is_last):
             evaluation = self.evaluate(episodes)
+            against = {name: self.evaluate(episodes, env) for name, env in self._matches.items()}
             self._evaluated_at = step
             if is_last and runner.settings.stop_at_success <= 1 and not evaluation.judged:
                 warnings.warn('stop_at_success is set, but no episode had info["is_success"]', stacklevel=2)
@@ -155,7 +166,7 @@ class Reporter:
         before = self.reported_at
         self.reported_at = step
         if evaluation.episodes or is_last or passes(self._log_every, before, step):
-            return self._row(evaluation)
+            return self._row(evaluation) | _match_scores(against)
         return None
 
     def columns(self) -> list[str]:
@@ -171,6 +182,7 @@ class Reporter:
             *runner.layout.metric_names,
             *timings,
             *infos,
+            *_match_scores(dict.fromkeys(self._matches, Tally())),
             "format",
         ]
 

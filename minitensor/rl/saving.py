@@ -118,8 +118,12 @@ class Saver:
             self._start_log()
 
     def _resume(self, folder: Path, found: checkpoint.Checkpoint) -> None:
+        if "population" in found.arrays:
+            raise ValueError(
+                f"{folder} holds a population: go on with it by `train`, or choose another folder"
+            )
         plan = self._assembly.plan
-        defaults = defaults_of(plan.agent_class, plan.runner)
+        defaults = defaults_of(plan.agent_class, plan.runner, plan.is_game)
         resuming.check_same_run(folder, found.identity, self._assembly.identity, defaults, FREE)
         self._check_not_past_the_end(found.arrays, folder)
         try:

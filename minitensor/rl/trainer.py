@@ -88,6 +88,8 @@ class Trainer:
     def _open(
         self, stack: contextlib.ExitStack, given: Configuration, networks: Mapping[str, Any], out: Any
     ) -> None:
+        if given.population.population > 1:
+            raise ValueError("a Trainer is one run, and a population is many: use rl.train(population=...)")
         name = given.execution["backend"]
         self._backend = selection.current() if name is None else selection.named(name)
         self._options = {key: given.execution[key] for key in ("threads", "executor", "threads_per_block")}
@@ -95,7 +97,7 @@ class Trainer:
             self._assembly = stack.enter_context(assembled(given, self._launched, networks))
         self._runner = runner = self._assembly.runner
         self._ranks = runner.ranks
-        self._reporter = Reporter(runner, self._assembly.eval_env)
+        self._reporter = Reporter(runner, self._assembly.eval_env, self._assembly.matches)
         runner.keeps_infos = self._callbacks.want_infos and not self._ranks.rank
         if self._backend.name == "cpu" and self._options["threads"] is None:
             self._options["threads"] = max(runner.layout.cores - runner.busy_workers(), 1)
@@ -351,6 +353,14 @@ class Trainer:
             self._call(function, dict(row))
 
     # Saving
+
+    def save(self) -> None:
+        """Write the policy and a checkpoint now, if there is a folder."""
+        self._check_every_rank_calls("save")
+        self._check_is_open()
+        with self._on_backend():
+            self._send_changes()
+            self._saver.save()
 
     def state_dict(self) -> state.StateDict:
         """All that a checkpoint holds, the replay buffer included. Under mpiexec, use rank 0's."""

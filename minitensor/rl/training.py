@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,9 +14,15 @@ from minitensor import state
 from minitensor.envs import make
 from minitensor.policy.policy import Policy
 from minitensor.rl.agent import Agent
-from minitensor.rl.callbacks import AnyCallback
+from minitensor.rl.callbacks import AnyCallback, Callbacks
+from minitensor.rl.search.members import folder_of_member
+from minitensor.rl.search.population import train_population
+from minitensor.rl.search.recipe import Recipe
 from minitensor.rl.trainer import Trainer
+from minitensor.runs import checkpoint
 from minitensor.runs.metrics import Metrics
+from minitensor.runs.policy_file import load_policy
+from minitensor.runs.settings_file import read_config
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,16 @@ class Run:
     """A dict for each row of metrics.csv."""
     folder: Path
     """Where the settings, metrics, checkpoint and policy were saved."""
+
+
+def _is_population(
+    settings: dict[str, Any], config: state.PathLike | None, out: state.PathLike | None
+) -> bool:
+    """Whatever is wrong with the settings is reported later, when they are read in full."""
+    known = checkpoint.read_settings(Path(out)) if isinstance(out, str | os.PathLike) else {}
+    with contextlib.suppress(OSError, TypeError, ValueError):
+        known |= read_config(config) if config is not None else {}
+    return bool((known | settings).get("population", 1) != 1)
 
 
 def train(
@@ -56,8 +74,20 @@ def train(
     `callback` is a `Callback`, a function of each row of metrics, or a list of them. Returning True stops
     the run.
 
+    With `population=N`, N members train side by side, and the run that is returned is the best one's.
+
     In a process that mpiexec or srun started, all the ranks train one agent, unless `mpi` is false.
     """
+    if _is_population(settings, config, out):
+        named = {"algo": algo, "steps": steps, "seed": seed}
+        named = {name: value for name, value in named.items() if value is not None}
+        callbacks = Callbacks(callback)
+        recipe = Recipe(env, config, named | settings)
+        folder, rows = train_population(
+            recipe, out, [*callbacks.objects, *callbacks.functions], progress, mpi
+        )
+        return Run(load_policy(folder if rows else folder_of_member(folder, 0)), rows, folder)
+
     options: dict[str, Any] = {"config": config, "callback": callback, "progress": progress, "mpi": mpi}
     with Trainer(env, algo, steps, seed, True if out is None else out, **options, **settings) as trainer:
         trainer.run_until(trainer.steps)

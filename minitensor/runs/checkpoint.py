@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minitensor import state
+from minitensor.backends.dtypes import Array
 from minitensor.runs import migrations, segments
 from minitensor.runs.folder import CHECKPOINT_FILE
 from minitensor.runs.metrics import COUNTS, Metrics, columns_of
@@ -57,24 +58,25 @@ def write(folder: Path, identity: Identity, arrays: state.StateDict, rows: Seque
     segments.remove_unused(folder, arrays)
 
 
+def _rows_of(names: Sequence[str], table: Array) -> list[Metrics]:
+    def cell(name: str, value: float) -> float | None:
+        return None if math.isnan(value) else int(value) if name in COUNTS else value
+
+    return [
+        {name: cell(name, value) for name, value in zip(names, row, strict=True)} for row in table.tolist()
+    ]
+
+
 def read(folder: Path) -> Checkpoint | None:
     path = folder / CHECKPOINT_FILE
     if not path.exists():
         return None
     arrays, header = state.read_file(path)
     arrays = segments.read(folder, arrays)
-
-    def cell(name: str, value: float) -> float | None:
-        return None if math.isnan(value) else int(value) if name in COUNTS else value
-
     try:
         arrays, header = migrations.checkpoint(arrays, header, folder)
         run = header["checkpoint"]
-        table = arrays.pop("metrics")
-        rows = [
-            {name: cell(name, value) for name, value in zip(run["metrics"], row, strict=True)}
-            for row in table.tolist()
-        ]
+        rows = _rows_of(run["metrics"], arrays.pop("metrics"))
         return Checkpoint(
             Identity(dict(run["settings"]), run["spaces"], run["spec"]), arrays, rows, header["format"]
         )

@@ -25,7 +25,7 @@ def columns_of(rows: Iterable[Metrics]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
 
 
-def _as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
+def as_csv(rows: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     cells = ([f"{cell:.6g}" if isinstance(cell, float) else cell for cell in row] for row in rows)
     csv.writer(text, lineterminator="\n").writerows(cells)
@@ -57,7 +57,7 @@ class MetricsLog:
     def _write_all(self) -> None:
         self._columns = columns_of(self.rows)
         lines = [[*self._columns, "format"], *map(self._cells, self.rows)]
-        state.write_atomically(self._path, lambda draft: draft.write_bytes(_as_csv(lines)))
+        state.write_atomically(self._path, lambda draft: draft.write_bytes(as_csv(lines)))
 
     def _cells(self, row: Metrics) -> list[Any]:
         return [*map(row.get, self._columns), state.FORMAT_VERSION]
@@ -73,7 +73,7 @@ class MetricsLog:
             self._write_all()
         else:
             with state.naming(self._path), open(self._path, "ab") as file:
-                file.write(_as_csv([self._cells(row)]))
+                file.write(as_csv([self._cells(row)]))
         self._log_to_tensorboard(row)
 
     def close(self) -> None:

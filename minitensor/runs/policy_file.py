@@ -7,6 +7,7 @@ from pathlib import Path
 from minitensor import state
 from minitensor.nn.layer import Layer
 from minitensor.policy.policy import Policy
+from minitensor.policy.team import TeamPolicy
 from minitensor.runs import migrations
 from minitensor.runs.folder import POLICY_FILE
 from minitensor.runs.policy_format_1 import CustomLayerError
@@ -24,7 +25,8 @@ def load_policy(path: state.PathLike, *, compile: bool = False, actor: Layer | N
         raise ValueError(f"{file} holds tensors but no policy: read it with load()")
     try:
         arrays, migrated = migrations.policy(arrays, header, actor)
-        return Policy.from_description(migrated["policy"], arrays, compile)
+        kind = TeamPolicy if "roles" in migrated["policy"] else Policy
+        return kind.from_description(migrated["policy"], arrays, compile)
     except CustomLayerError as error:
         raise ValueError(
             f"the policy in {file} has format 1, and uses the custom layer {error}: pass a network of "

@@ -106,14 +106,14 @@ def check_same_run(
     if settings.get("algo") != now.settings["algo"]:  # the other differences follow from this one
         ignored = {*settings, *now.settings} - {"algo"}
 
-    if changes := _changes(settings, now.settings, ignored):
+    if changes := changes_between(settings, now.settings, ignored):
         raise ValueError(
             f"{folder} holds a run with other settings: {changes}. "
             f"To go on with it, use --config {folder / SETTINGS_FILE}; to start anew, choose another folder"
         )
     changes = _changes_of_spaces(saved.spaces or {}, now.spaces or {})
     if not changes and saved.spec is not None and now.spec is not None:
-        changes = _changes(saved.spec, now.spec)
+        changes = changes_between(saved.spec, now.spec)
     if changes:
         raise ValueError(
             f"{folder} holds a run on another environment: {changes}. "
@@ -129,10 +129,12 @@ def _changes_of_spaces(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         {"the order of the observation's fields": [leaf["path"] for leaf in side["observations"]]}
         for side in (saved, now)
     )
-    return _changes(fields_before, fields_now) or _changes(saved, now, ignored=now.keys() - saved.keys())
+    return changes_between(fields_before, fields_now) or changes_between(
+        saved, now, ignored=now.keys() - saved.keys()
+    )
 
 
-def _changes(saved: Mapping[str, Any], now: Mapping[str, Any], ignored: Collection[str] = ()) -> str:
+def changes_between(saved: Mapping[str, Any], now: Mapping[str, Any], ignored: Collection[str] = ()) -> str:
     def text(side: Mapping[str, Any], name: str) -> str:
         return json.dumps(side[name], sort_keys=True) if name in side else "not given"
 

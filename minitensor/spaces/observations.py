@@ -174,6 +174,10 @@ class Observations:
             self._columns.append(slice(start, start + leaf.width))
             start += leaf.width
 
+    def columns_by_path(self) -> dict[tuple[str | int, ...], slice]:
+        """Of each leaf in the vector."""
+        return {tuple(leaf.path): at for leaf, at in zip(self._vector_leaves, self._columns, strict=True)}
+
     @classmethod
     def of(cls, space: Any, images: str = "off", additions: Additions = NO_ADDITIONS) -> Observations:
         """`images` is the rule that says which arrays are images. With "off", all are flattened."""

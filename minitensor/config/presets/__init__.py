@@ -1,9 +1,11 @@
 """Named sets of settings.
 
 In a preset's TOML file, ["PATTERNS"."AGENTS"] applies to the ids that match any of the patterns, and to the
-agents that have any of those names in their `preset_tables`: their own, or `off_policy` or `on_policy`. A
-name that ends in `_with_images` applies when the observation has images, and one in `_with_demos` when there
-are demonstrations. Later tables win. A preset that is made for one agent names it in `algo`.
+agents that have any of those names in their `preset_tables`: their own, or `off_policy` or `on_policy`. Later
+tables win. A preset that is made for one agent names it in `algo`.
+
+A name with a suffix applies only in some runs: `_under_apex` and the like, with that runner; `_in_games`,
+on a PettingZoo environment; `_in_self_play`; `_with_images`; and `_with_demos`.
 """
 
 from __future__ import annotations

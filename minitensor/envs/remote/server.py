@@ -23,6 +23,7 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request
 
 from minitensor.envs import make
+from minitensor.envs.game import check_has_one_agent
 from minitensor.envs.remote import session
 from minitensor.envs.remote.channel import TOKEN_VARIABLE, VERSION, authorization, format_address
 from minitensor.envs.remote.handshake import Handshake, RefusalError
@@ -114,6 +115,7 @@ class Server:
         """Making each one now shows a mistake at once, and does the imports for every later session."""
         for name in self._names:
             with make.opened(name, self._arguments) as env:
+                check_has_one_agent(env, "serve")
                 if make.is_vector(env):
                     raise TypeError(f"{name} is a batch of environments: serve a function that makes one")
                 session.description(env)  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ from minitensor.policy import batching
 from minitensor.policy.export import weights
 from minitensor.policy.export.model import identifier
 from minitensor.policy.policy import Inputs, Policy
+from minitensor.policy.team import TeamPolicy
 from minitensor.spaces.actions import parts_of
 from minitensor.spaces.leaves import Leaf
 from minitensor.tensor import Tensor
@@ -85,6 +86,9 @@ def act(policy: Policy, parts: Sequence[Tensor], others: Mapping[str, Tensor]) -
 
 def with_int8_weights(policy: Policy) -> Policy:
     """A policy that acts as its int8 export does."""
+    if isinstance(policy, TeamPolicy):
+        roles = [(agents, with_int8_weights(shared)) for agents, shared in policy.roles]
+        return TeamPolicy(roles, policy.is_self_play)
     rounded = Policy(policy.observations, policy.actions, weights.rounded_to_int8(policy.trace))
     rounded.uses_masks = policy.uses_masks
     return rounded

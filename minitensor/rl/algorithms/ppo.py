@@ -32,7 +32,7 @@ class PPO(PolicyGradient):
     """Many small steps on one rollout, with no reward for straying far from the policy that collected it."""
 
     settings_type = PPOSettings
-    preset_tables = ("on_policy", "ppo")
+    preset_tables: ClassVar[tuple[str, ...]] = ("on_policy", "ppo")
     adam_options: ClassVar[dict[str, Any]] = {"eps": 1e-5}
 
     def _make_storage(self) -> None:

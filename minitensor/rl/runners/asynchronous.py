@@ -53,6 +53,8 @@ class AsyncRunner(Runner):
 
     metric_names: ClassVar[tuple[str, ...]] = ("lag",)
     suits_replay: ClassVar[bool] = False  # whether an agent with a replay buffer can use it
+    needs_replay: ClassVar[bool] = False  # whether only such an agent can
+    replaces_members: ClassVar[bool] = False  # that fail, where others end the run
     runs_over_mpi: ClassVar[bool] = True
 
     def __init__(self, agent: Agent, factory: EnvFactory, layout: Layout, threads: int = 0) -> None:
@@ -78,6 +80,8 @@ class AsyncRunner(Runner):
         self._reported_seconds = 0.0
         self._forked_settings = agent.settings  # as the members' agents have them
         self._has_begun = False
+        self._env_changes: list[EnvChange] = []  # so far, for a member that takes another's place
+        self._changes_made = 0  # of the announcements that this process has made or received
 
     @classmethod
     def shard_of(cls, layout: Layout) -> Shard:
@@ -115,6 +119,10 @@ class AsyncRunner(Runner):
     def _retune_member(self, settings: Mapping[str, float]) -> None:
         """A member that only acts gets its settings with its weights."""
 
+    def _allowed_until(self, stop: int) -> int:
+        """The step up to which the members may collect now."""
+        return stop
+
     def _own_metrics(self, recent: Totals) -> Metrics:
         return {"lag": recent.lag / recent.lag_samples if recent.lag_samples else None}
 
@@ -132,6 +140,9 @@ class AsyncRunner(Runner):
     def _turns(self, member: int, own: OwnCounters, heartbeat: Heartbeat) -> Iterator[Totals]:
         """Gives the group's totals for as long as this member may collect, and waits while it may not."""
         is_first = True
+        for change in self._env_changes:
+            self._collector.change_envs(change)
+        own.totals["changes"] = self._changes_made
         while True:
             self._command, totals = self._shared.read()
             if self._command.allowed == STOP:
@@ -145,7 +156,7 @@ class AsyncRunner(Runner):
             is_active = member <= self._command.active
             if is_active and totals.collected < self._command.allowed:
                 if is_first:
-                    self._collector.skip_episodes(int(self._command.start))
+                    self._collector.skip_episodes(int(self._command.start + own.totals["collected"]))
                     is_first = False
                 own.clock.lap("communication")
                 yield totals
@@ -166,6 +177,12 @@ class AsyncRunner(Runner):
         self._retune_member(settings)
         for change in changes:
             self._collector.change_envs(EnvChange(*change))
+        self._remember([EnvChange(*change) for change in changes])
+
+    def _remember(self, changes: Iterable[EnvChange]) -> None:
+        self._changes_made += 1
+        if self.replaces_members:
+            self._env_changes += changes
 
     # The leader's side
 
@@ -182,7 +199,7 @@ class AsyncRunner(Runner):
             )
         self.agent.own_backend.load_kernels()  # once, and not in each worker
         try:
-            self._group.start(self._member)
+            self._group.start(self._member, self.replaces_members)
             yield
         finally:
             self._stop_members()
@@ -201,7 +218,7 @@ class AsyncRunner(Runner):
     def _begin(self) -> None:
         self._has_begun = True
         if retuned := changed(self._forked_settings, self.agent.settings):  # by a state that was loaded
-            self._announce(_message(retuned, []))
+            self._announce(_message(retuned, []), [])
         self._publish()
         self._order(start=self.step)
 
@@ -210,7 +227,9 @@ class AsyncRunner(Runner):
         if not self._has_begun:
             self._begin()
         start = int(self._command.start)
-        self._order(allowed=stop - start, epsilon=self.agent.random_action_chance() or 0)
+        self._order(
+            allowed=max(self._allowed_until(stop) - start, 0), epsilon=self.agent.random_action_chance() or 0
+        )
         self._own.clock.lap("waiting")
         agents_updates = self.agent.updates
         has_learnt = self._lead()
@@ -251,11 +270,12 @@ class AsyncRunner(Runner):
             if not self._collector.shares_env:
                 change.apply([self.factory.env])
             self._collector.change_envs(change)
-        self._announce(message)
+        self._announce(message, changes)
 
-    def _announce(self, message: Array) -> None:
+    def _announce(self, message: Array, changes: Iterable[EnvChange]) -> None:
         """It returns when every member has applied the change."""
         self._change_table.write(0, message)
+        self._remember(changes)
         self._order(changes=self._command.changes + 1)
         while self._shared.read()[1].changes < self._command.changes * (self._group.size - 1):
             self._group.check()

@@ -23,7 +23,14 @@ from minitensor.rl.runners.counters import STOP, OwnCounters, Totals
 from minitensor.rl.runners.predictions import Predictions
 from minitensor.rl.runners.runner import Layout
 from minitensor.rl.runners.shared_model import Replica, shared_table
-from minitensor.rl.runners.trajectories import Consumer, QueueSettings, Trajectory, TrajectoryQueue, unroll
+from minitensor.rl.runners.trajectories import (
+    Consumer,
+    QueueSettings,
+    Trajectory,
+    TrajectoryQueue,
+    end_to_end,
+    play,
+)
 from minitensor.rl.runners.tuner import Tuner
 from minitensor.runs.metrics import Metrics
 
@@ -91,7 +98,7 @@ class BatchedRunner(AsyncRunner):
         def work() -> None:
             own = self._shared.row(member)
             for totals in self._turns(member, own, heartbeat):
-                steps = unroll(self._collector, settings.envs, self._unroll)
+                steps = end_to_end(play(self._collector, settings.envs * self._unroll))
                 own.add_collected(self._collector, len(steps))
                 # Its "inference" was a wait for a predictor.
                 own.clock.take_from("inference", {"communication": own.clock.seconds["inference"]})

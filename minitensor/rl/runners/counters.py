@@ -74,8 +74,11 @@ class OwnCounters:
     def __init__(self, table: Table, row: int) -> None:
         self._table = table
         self._row = row
-        self.totals = Totals()._asdict()
+        # It goes on from what is there, since a member may take the place of one that failed.
+        self.totals = Totals._make(table.read(slice(row, row + 1))[0].tolist())._asdict()
         self.clock = Stopwatch()
+        self.clock.seconds.update((name, self.totals[name]) for name in ACTIVITIES)
+        self._earlier_episodes = self.totals["ended"]
 
     def add(self, **amounts: float) -> None:
         for name, amount in amounts.items():
@@ -83,7 +86,7 @@ class OwnCounters:
 
     def add_collected(self, collector: Collector, steps: int) -> None:
         self.add(collected=steps, **collector.recent()._asdict())
-        self.totals["ended"] = collector.episodes()
+        self.totals["ended"] = self._earlier_episodes + collector.episodes()
         self.clock.lap("simulation")
         self.clock.take_from("simulation", collector.seconds)
 

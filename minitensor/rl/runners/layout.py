@@ -13,6 +13,7 @@ from minitensor.envs.factory import EnvFactory
 from minitensor.processes.ranks import Ranks
 from minitensor.processes.workers import CAN_FORK
 from minitensor.rl.agent import Agent
+from minitensor.rl.runners.apex import ApexRunner
 from minitensor.rl.runners.asynchronous import AsyncRunner
 from minitensor.rl.runners.batched import BatchedRunner
 from minitensor.rl.runners.hogwild import HogwildRunner
@@ -24,6 +25,7 @@ ASYNCHRONOUS: dict[str, type[AsyncRunner]] = {
     "hogwild": HogwildRunner,
     "queue": QueueRunner,
     "batched": BatchedRunner,
+    "apex": ApexRunner,
 }
 RUNNERS: dict[str, type[Runner]] = {"sync": SyncRunner, **ASYNCHRONOUS}
 
@@ -38,6 +40,8 @@ def check_suits(name: str, agent: type[Agent]) -> None:
     runner = ASYNCHRONOUS.get(name)
     if runner and not agent.needs_steps:
         raise ValueError(f"{agent.__name__} collects no steps, so runner={name} does not apply to it")
+    if runner and runner.needs_replay and not agent.has_replay:
+        raise ValueError(f"runner={name} fills a replay buffer, and {agent.__name__} has none")
     if runner and agent.has_replay and not runner.suits_replay:
         raise ValueError(
             f"runner={name} has many learners, and {agent.__name__} has one replay buffer: use sync or queue"

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from minitensor.backends import selection
+from minitensor.config.settings import Settings
 from minitensor.envs import make
 from minitensor.envs.factory import EnvFactory
 from minitensor.rl.agent import Agent
@@ -18,9 +19,19 @@ from minitensor.rl.overrides import actor_of
 from minitensor.rl.runners.asynchronous import NAP_SECONDS, AsyncRunner, Heartbeat
 from minitensor.rl.runners.counters import Totals
 from minitensor.rl.runners.runner import Layout
-from minitensor.rl.runners.trajectories import Consumer, QueueSettings, Trajectory, TrajectoryQueue, unroll
+from minitensor.rl.runners.trajectories import (
+    Consumer,
+    QueueSettings,
+    Trajectory,
+    TrajectoryQueue,
+    WholeEpisodes,
+    end_to_end,
+    play,
+)
 from minitensor.rl.weights import FlatWeights, host_backend
 from minitensor.runs.metrics import Metrics
+
+_LONGEST_EPISODE = 1000  # steps that travel together; a longer episode is cut into parts
 
 
 class QueueRunner(AsyncRunner):
@@ -29,19 +40,21 @@ class QueueRunner(AsyncRunner):
     Those steps do not count towards the run's, or more actors would mean less learning.
     """
 
-    setting_groups = (QueueSettings,)
+    setting_groups: ClassVar[tuple[type[Settings], ...]] = (QueueSettings,)
     metric_names = ("lag", "dropped")
     suits_replay = True
 
     def __init__(self, agent: Agent, factory: EnvFactory, layout: Layout) -> None:
         super().__init__(agent, factory, layout)
-        if agent.needs_infos:
-            raise ValueError("runner=queue does not carry the infos that hindsight needs: set her=off")
         agent.is_lagged = True
         queue = QueueSettings.among(layout.values)
         self._unroll = queue.unroll
         most_copies = math.ceil(self.settings.envs / (self._group.size - 1))
-        self._queue = TrajectoryQueue(self._group, agent.schema, queue.queue_size, queue.unroll * most_copies)
+        self._longest = queue.unroll * most_copies  # trajectory
+        if agent.needs_infos:  # hindsight draws its goals from whole episodes
+            self._longest = min(make.time_limit(factory.env) or _LONGEST_EPISODE, _LONGEST_EPISODE)
+        depth = queue.queue_size * (most_copies if agent.needs_infos else 1)
+        self._queue = TrajectoryQueue(self._group, agent.schema, depth, self._longest, agent.needs_infos)
         self._consumer = Consumer(self._queue, agent, self._own)
 
         actor = actor_of(agent)
@@ -70,6 +83,8 @@ class QueueRunner(AsyncRunner):
         def work() -> None:
             own = self._shared.row(member)
             weights = FlatWeights(actor.weights(), actor.backend)
+            episodes = WholeEpisodes(self._longest)
+            self._queue.take_over(member)
             updates = -1
             for totals in self._turns(member, own, heartbeat):
                 if updates != totals.updates:
@@ -77,18 +92,30 @@ class QueueRunner(AsyncRunner):
                     weights.unpack(self._weights_table.read(slice(1))[0])
                     own.clock.lap("communication")
                 if takes_random_actions:
-                    actor.epsilon = self._command.epsilon
-                steps = unroll(self._collector, settings.envs, self._unroll)
-                own.add_collected(self._collector, len(steps))
-                if not self._queue.offer(member, Trajectory(steps, updates)):
-                    own.add(dropped=len(steps), collected=-len(steps))
+                    actor.epsilon = self._random_action_chance(member)
+                steps = play(self._collector, settings.envs * self._unroll)
+                parts = episodes.add(steps) if self.agent.needs_infos else [end_to_end(steps)]
+                own.add_collected(self._collector, sum(map(len, parts)))
+                for part in parts:
+                    if not self._queue.offer(member, Trajectory(part, updates)):
+                        own.add(dropped=len(part), collected=-len(part))
 
         round_steps = self._unroll * settings.envs
         opened = collecting(
-            actor, self.agent.schema, self.factory, settings, round_steps, heartbeat=heartbeat
+            actor,
+            self.agent.schema,
+            self.factory,
+            settings,
+            round_steps,
+            keeps_infos=self.agent.needs_infos,
+            heartbeat=heartbeat,
         )
         with selection.using(actor.backend), opened as self._collector:
             yield work
+
+    def _random_action_chance(self, member: int) -> Any:
+        """One for all the member's copies, or (copies, 1)."""
+        return self._command.epsilon
 
     def _publish(self) -> None:
         self._weights_table.write(0, self._weights.pack().numpy())

@@ -10,11 +10,14 @@ import numpy as np
 
 from minitensor.config.settings import Settings, setting
 from minitensor.processes.group import ProcessGroup
+from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.rl.agent import Agent
 from minitensor.rl.collect.collector import Collector
 from minitensor.rl.overrides import hand_over
 from minitensor.rl.runners.counters import OwnCounters
 from minitensor.spaces.schema import Schema, Steps, concatenate
+
+_INFO_BYTES = 2**12  # of a step, on average
 
 
 @dataclass(frozen=True)
@@ -28,36 +31,66 @@ class Trajectory(NamedTuple):
     updates: int  # that the weights which chose its actions had had
 
 
-def unroll(collector: Collector, copies: int, length: int) -> Steps:
-    """`length` steps of each copy, as if one copy had played them one after another.
+def play(collector: Collector, count: int) -> Steps:
+    parts = []
+    while count:
+        parts.append(collector.take(count).numpy())
+        count -= len(parts[-1])
+    return concatenate(parts)
+
+
+def end_to_end(steps: Steps) -> Steps:
+    """Several copies' steps, as if one copy had played them one after another.
 
     Each copy's first step is marked as a beginning, so that no return runs on from another's steps.
     """
-    parts = []
-    left = length * copies
-    while left:
-        parts.append(collector.take(left).numpy())
-        left -= len(parts[-1])
-    steps = concatenate(parts)
-    if copies > 1:
-        steps = steps.select(np.argsort(steps["copy"], kind="stable"))
-        steps["begins"][1:][steps["copy"][1:] != steps["copy"][:-1]] = 1
-        steps["copy"] = 0
+    steps = steps.select(np.argsort(steps["copy"], kind="stable"))
+    steps["begins"][1:][steps["copy"][1:] != steps["copy"][:-1]] = 1
     steps["begins"][0] = 1
+    steps["copy"] = 0
     return steps
+
+
+class WholeEpisodes:
+    """Holds each copy's steps back until its episode has ended, or has `longest` steps."""
+
+    def __init__(self, longest: int) -> None:
+        self._longest = longest
+        self._held: dict[float, list[Steps]] = {}  # by copy
+
+    def add(self, steps: Steps) -> list[Steps]:
+        """Returns the episodes that these steps complete."""
+        complete = []
+        for copy in np.unique(steps["copy"]).tolist():
+            own = steps.select(np.flatnonzero(steps["copy"] == copy))
+            held = self._held.setdefault(copy, [])
+            while len(own):
+                room = self._longest - sum(map(len, held))
+                ends = np.flatnonzero(own["terminated"] + own["truncated"]) + 1
+                length = min([room, *ends[:1].tolist()])
+                held.append(own.select(slice(length)))
+                if length <= len(own):
+                    complete.append(end_to_end(concatenate(held)))
+                    held.clear()
+                own = own.select(slice(length, None))
+        return complete
 
 
 class TrajectoryQueue:
     """Each actor has a ring of `depth` slots. It counts what it puts in, and the learner what it takes."""
 
-    def __init__(self, group: ProcessGroup, schema: Schema, depth: int, most_steps: int) -> None:
-        slots = group.size * depth
+    def __init__(
+        self, group: ProcessGroup, schema: Schema, depth: int, most_steps: int, has_infos: bool = False
+    ) -> None:
+        self.capacity = slots = group.size * depth
         self._schema = schema
         self._depth = depth
         self._tables = {
             dtype: group.table(slots, most_steps * width, dtype) for dtype, width in schema.widths.items()
         }
-        self._labels = group.table(slots, 2, np.int64)  # a slot's steps and updates
+        self._labels = group.table(slots, 3, np.int64)  # a slot's steps, updates, and bytes of infos
+        self._most_info_bytes = most_steps * _INFO_BYTES
+        self._infos = group.table(slots, self._most_info_bytes, np.uint8) if has_infos else None
         self._put = group.table(group.size, 1, np.int64)
         self._taken = group.table(group.size, 1, np.int64)
         self._own_counts = np.zeros(group.size, np.int64)  # what this process has put, or taken
@@ -67,6 +100,10 @@ class TrajectoryQueue:
     def _next_slot(self, member: int) -> int:
         return member * self._depth + int(self._own_counts[member]) % self._depth
 
+    def take_over(self, member: int) -> None:
+        """An actor calls it first, since it may follow one that failed."""
+        self._own_counts[member] = self._put.read(slice(member, member + 1))[0, 0]
+
     def offer(self, member: int, trajectory: Trajectory) -> bool:
         """Returns whether there was room."""
         own = slice(member, member + 1)
@@ -75,10 +112,23 @@ class TrajectoryQueue:
         slot = self._next_slot(member)
         for dtype, table in self._tables.items():
             table.write(slot, trajectory.steps.tables[dtype].ravel())
-        self._labels.write(slot, np.array([len(trajectory.steps), trajectory.updates]))
+        info_bytes = self._write_infos(slot, trajectory.steps)
+        self._labels.write(slot, np.array([len(trajectory.steps), trajectory.updates, info_bytes]))
         self._own_counts[member] += 1
         self._put.write(member, self._own_counts[own])
         return True
+
+    def _write_infos(self, slot: int, steps: Steps) -> int:
+        if self._infos is None:
+            return 0
+        content = to_bytes(steps.infos)
+        if len(content) > self._most_info_bytes:
+            raise ValueError(
+                f"hindsight sends each step's info to the learner, and a queue has room for {_INFO_BYTES:,} "
+                f"bytes of JSON a step. These take {len(content) // len(steps):,}: put less in the info"
+            )
+        self._infos.write(slot, content)
+        return len(content)
 
     def take(self) -> Trajectory | None:
         """From the actors in turn."""
@@ -89,14 +139,15 @@ class TrajectoryQueue:
             member = int(waiting[np.searchsorted(waiting, self._last_member + 1) % len(waiting)])
             self._last_member = member
             slot = slice(self._next_slot(member), self._next_slot(member) + 1)
-            count, updates = self._labels.read(slot)[0].tolist()
+            count, updates, info_bytes = self._labels.read(slot)[0].tolist()
             tables = {
                 dtype: table.read(slot).reshape(-1, self._schema.widths[dtype])[:count]
                 for dtype, table in self._tables.items()
             }
+            infos = from_bytes(self._infos.read(slot)[0, :info_bytes]) if self._infos else None
             self._own_counts[member] += 1
             self._taken.write(member, self._own_counts[member : member + 1])
-        return Trajectory(Steps(self._schema, tables), updates)
+        return Trajectory(Steps(self._schema, tables, infos), updates)
 
 
 class Consumer:

@@ -1,0 +1,72 @@
+"""Making a saved policy and an environment ready for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minitensor.envs import make
+from minitensor.envs.duel import Duel
+from minitensor.envs.game import AGENTS, Game, game_in
+from minitensor.policy.policy import Policy, check_fits
+from minitensor.policy.team import TeamPolicy
+
+
+class JointPolicy:
+    """A team's policy as a function of the joint observation."""
+
+    has_memory = True
+
+    def __init__(self, team: TeamPolicy, game: Game) -> None:
+        self._team = team
+        self._game = game
+        policies = [team.of(name) for name in game.names]
+        self._idle_actions = [own.actions.decode(np.zeros(own.actions.width)) for own in policies]
+
+    def __call__(self, observation: Any) -> tuple[Any, ...]:
+        actions = list(self._idle_actions)
+        for seat in self._game.acting_seats():
+            own = self._team.of(self._game.names[seat])
+            mask = self._game.mask_of(seat) if own.uses_masks else None
+            actions[seat] = own(observation[AGENTS][seat], mask=mask)
+        return tuple(actions)
+
+    def reset(self, rows: Any = None) -> None:
+        self._team.reset()
+
+
+def check_team_fits(policy: Policy, env: make.AnyEnv) -> None:
+    game = game_in(env)
+    if not isinstance(policy, TeamPolicy):
+        raise ValueError(f"{make.id_of(env)} has many agents, and the policy was trained for one")
+    if game is None:
+        raise ValueError(f"the policy was trained on a PettingZoo environment, and {make.id_of(env)} is none")
+    observation_space, action_space = make.spaces(env)
+    for seat, name in enumerate(game.names):
+        check_fits(policy.of(name), observation_space[AGENTS][seat], action_space[seat])
+
+
+def duel_against(opponent: Policy, env: Any) -> Duel:
+    check_team_fits(opponent, env)
+    if len(make.spaces(env)[1]) != 2:
+        raise ValueError(f"an opponent needs a game of two players, and {make.id_of(env)} is none")
+    return Duel(env, opponent)
+
+
+def staged(policy: Policy, raw: Any, opponent: Policy | None = None) -> tuple[Any, Callable[..., Any]]:
+    """The environment as the policy knew it in training, and the function that chooses its actions."""
+    game = game_in(raw)
+    if not (game or opponent or isinstance(policy, TeamPolicy)):
+        env = policy.preprocessing.wrap(raw)
+        check_fits(policy, *make.spaces(env))
+        return env, policy
+
+    check_team_fits(policy, policy.preprocessing.wrap(raw))
+    assert game is not None and isinstance(policy, TeamPolicy)
+    if opponent:
+        raw = duel_against(opponent, raw)
+    elif policy.is_self_play:
+        raw = Duel(raw)
+    return policy.preprocessing.wrap(raw), JointPolicy(policy, game)

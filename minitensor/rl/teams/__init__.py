@@ -1,0 +1,1 @@
+"""Training the agents of a PettingZoo environment."""
