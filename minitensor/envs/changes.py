@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from minitensor.envs import make
+from minitensor.envs.game import game_in
+from minitensor.envs.wrappers import wrappers_of
 from minitensor.processes.plain_data import from_bytes, is_plain, to_bytes
 from minitensor.tasks import TensorEnv
 
@@ -49,11 +51,15 @@ class EnvChange(NamedTuple):
 
     def _apply_to_one(self, env: Any) -> None:
         """The outermost wrapper that has the name gets the change."""
-        owner = env
-        while not hasattr(owner, self.name):
-            if owner is env.unwrapped:
-                raise ValueError(f"the environment {make.id_of(env)} has no attribute {self.name!r}")
-            owner = owner.env
+        layers = [*wrappers_of(env), env.unwrapped]
+        if game := game_in(env):
+            layers = [
+                game.pettingzoo.unwrapped,
+                game.pettingzoo,
+            ]  # its wrappers pass on reading, but not setting
+        owner = next((layer for layer in layers if hasattr(layer, self.name)), None)
+        if owner is None:
+            raise ValueError(f"the environment {make.id_of(env)} has no attribute {self.name!r}")
         if self.is_call:
             getattr(owner, self.name)(*self.args, **self.kwargs)
         else:

@@ -11,7 +11,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
+from weakref import WeakSet
 
 from minitensor.processes.ranks import Ranks
 from minitensor.runs import segments
@@ -24,6 +25,18 @@ BEST_FILE = "best.safetensors"
 CHECKPOINT_FILE = "checkpoint.safetensors"
 _FILES = (SETTINGS_FILE, METRICS_FILE, POLICY_FILE, BEST_FILE, CHECKPOINT_FILE)
 _LOCK_FILE = ".lock"
+
+_open_locks: WeakSet[BinaryIO] = WeakSet()
+
+
+def _close_locks() -> None:
+    """In a fork, which would otherwise keep a folder locked after its parent was killed."""
+    for lock in _open_locks:
+        lock.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_locks)
 
 
 def new_folder(name: str) -> Path:
@@ -86,6 +99,7 @@ def claimed(out: PathLike) -> Iterator[Path]:
         )
     remove_link(folder / _LOCK_FILE)
     with open(folder / _LOCK_FILE, "ab") as lock:
+        _open_locks.add(lock)
         try:
             _lock(lock.fileno())
         except (BlockingIOError, PermissionError):

@@ -18,6 +18,7 @@ import numpy as np
 from minitensor import state
 from minitensor.backends import selection
 from minitensor.config.run import RunSettings
+from minitensor.config.schedule import as_written
 from minitensor.processes import launcher
 from minitensor.processes.plain_data import from_bytes, to_bytes
 from minitensor.processes.ranks import Ranks
@@ -79,6 +80,8 @@ class Population:
         self._first_values = evolution.first_values(self._perturbed, agent_settings, plan.named)
         self._evolution = Evolution(self._settings, agent_settings, given.seed)
         self._seed = given.seed
+        values = plan.all_values()
+        self._named = {name: as_written(values[name]) for name in plan.named & values.keys()}
         # The population as a whole stops at a score or a time, so its members never do.
         never = dict.fromkeys(("stop_at_return", "stop_at_success", "max_minutes"), math.inf)
         own = {**recipe.settings, **self._first_values, **never, "steps": self._run.steps}
@@ -160,9 +163,15 @@ class Population:
             return
         if "population" not in found.arrays:
             raise ValueError(f"{self._folder} holds a single run: choose another folder for a population")
-        own = checkpoint.as_json(self._own_settings())
-        saved = found.identity._replace(settings={name: found.identity.settings[name] for name in own})
-        resuming.check_same_run(self._folder, _named(saved), _named(saved._replace(settings=own)), {}, FREE)
+        named = {name: value for name, value in self._named.items() if name in found.identity.settings}
+        own = checkpoint.as_json(named | self._own_settings())
+        if changes := resuming.changes_between(
+            {name: found.identity.settings[name] for name in own}, own, FREE
+        ):
+            raise ValueError(
+                f"{self._folder} holds a population with other settings: {changes}. "
+                "To go on with it, undo that change; to start anew, choose another folder"
+            )
         history, self._is_applied, self._step = from_bytes(found.arrays["population"])
         self._history = [Generation(*fields) for fields in history]
         self._rows = found.rows
@@ -228,8 +237,3 @@ class Population:
             own[-1] = own[-1] | {"eval_return": score["return"], "eval_success": score["success"]}
             rows += [row | {"member": member} for row in own]
         return rows
-
-
-def _named(identity: checkpoint.Identity) -> checkpoint.Identity:
-    """The members check the environment and the agent themselves."""
-    return identity._replace(settings=identity.settings | {"env_id": "", "algo": ""})

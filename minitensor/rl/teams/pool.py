@@ -23,7 +23,7 @@ def expected_score(rating: float, opponents_rating: float) -> float:
 
 
 class Pool:
-    """Keeps the latest `pool_size` snapshots. One of them at a time is loaded into `past_actors`.
+    """Keeps the untrained policy and the latest `pool_size` snapshots. One at a time is in `past_actors`.
 
     The untrained policy is rated 0. The learner's rating moves with each game against the pool, and a
     snapshot keeps the rating that the learner had when it was taken.
@@ -40,8 +40,9 @@ class Pool:
         self._seed = seed
         self._columns = joint.observations.columns_by_path()
 
-        self._snapshots = np.zeros((settings.pool_size, self._present.size), np.float32)
-        self._ratings = np.zeros(settings.pool_size)
+        slots = 1 + settings.pool_size
+        self._snapshots = np.zeros((slots, self._present.size), np.float32)
+        self._ratings = np.zeros(slots)
         self._added = 0  # snapshots, ever
         self._opponent = 0  # the slot of the one that is loaded
         self.rating = 0.0
@@ -75,7 +76,7 @@ class Pool:
         self._load(opponent)
 
     def _add_snapshot(self) -> None:
-        slot = self._added % len(self._snapshots)
+        slot = 1 + (self._added - 1) % self._settings.pool_size if self._added else 0
         self._snapshots[slot] = self._present.pack().numpy()
         self._ratings[slot] = self.rating
         self._added += 1
