@@ -36,7 +36,11 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/contention.py
 	$(BIN)/python benchmarks/algorithms.py
 	$(BIN)/python benchmarks/scores.py
+	$(BIN)/python benchmarks/defaults.py speed
+	$(BIN)/python benchmarks/defaults.py scores
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/teams.py
+	$(BIN)/python benchmarks/population.py
 	$(BIN)/python benchmarks/parallel.py
 	$(BIN)/python benchmarks/remote.py
 	$(BIN)/python benchmarks/imitation.py

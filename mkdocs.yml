@@ -24,10 +24,16 @@ nav:
       - pixels.md
       - atari.md
       - fetch.md
+  - Many agents and runs:
+      - teams.md
+      - self-play.md
+      - tuning.md
+      - population.md
   - Scale up:
       - collecting.md
       - tasks.md
       - parallel.md
+      - apex.md
       - remote.md
       - cuda.md
       - jetson.md

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import minitensor as mt
+from minitensor.config.population import PopulationSettings
 from minitensor.rl import configuration, registry
 from minitensor.rl.runners.layout import RUNNERS
 from tests.conftest import needs
@@ -66,6 +67,8 @@ def test_no_code_block_escapes_these_tests(page):
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     if "stable_baselines3" in python_code(page):
         needs(importlib.util.find_spec("stable_baselines3"), "Stable-Baselines3")
+    if "mpe2" in python_code(page) and sys.version_info < (3, 11):
+        pytest.skip("PettingZoo needs Python 3.11")
     result = python("-c", python_code(page), cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 
@@ -171,9 +174,10 @@ def test_the_settings_page_lists_every_setting_and_no_other():
         "eval_env_kwargs",
         "mpi",
         *configuration.EXECUTION,
+        *PopulationSettings.names(),
     }
     for agent, runner in itertools.product(registry.ALGORITHMS.values(), RUNNERS):
-        names |= registry.defaults_of(agent, runner).keys()
+        names |= registry.defaults_of(agent, runner, is_game=True).keys()
     assert documented_defaults().keys() == names
 
 

@@ -47,3 +47,30 @@ def test_camera_reach():
     """Random actions end near the ball in about 2% of episodes."""
     text = output("examples/camera_reach.py", "--steps", "50000")
     assert int(re.findall(r"(\d+)%", text)[-1]) >= 30
+
+
+def test_alphazero_never_loses_at_tic_tac_toe():
+    assert " loses 0 of " in output("examples/alphazero.py", "tic-tac-toe")
+
+
+@pytest.mark.slow
+def test_alphazero_beats_a_policy_of_pettingzoos_connect_four(tmp_path):
+    pytest.importorskip("pettingzoo")
+    output(
+        "-m",
+        "minitensor",
+        "train",
+        "pettingzoo.classic.connect_four_v3:env",
+        "--steps=128",
+        f"--out={tmp_path}",
+    )
+    text = output(
+        "examples/alphazero.py", "connect-four", "--rounds=1", "--simulations=50", "--opponent", tmp_path
+    )
+    assert int(re.search(r"(\d+) wins", text)[1]) >= 170
+
+
+@pytest.mark.slow
+def test_federated_robots_beat_each_robot_alone():
+    *alone, federated = map(int, re.findall(r": (-\d+)", output("examples/federated.py")))
+    assert len(alone) == 4 and federated > max(alone)

@@ -136,7 +136,9 @@ class Actor(ABC):
         with drawing_from(self._stream):
             drawn = None
             if explore and layout.additions.noise:
-                drawn, noise_state = noise.correlated(noise_state, self.settings.noise_steps)
+                drawn, noise_state = noise.correlated(
+                    noise_state, self.settings.noise_steps, self.settings.noise_share
+                )
             with self._choosing(mask, drawn):
                 columns = self._chosen_columns(inputs, explore, epsilon)
         if layout.additions.history > 1:

@@ -69,6 +69,7 @@ FREE = (
     "opponents",
     *TunerSettings.names(),
 )
+_LOW_FLOOR = 0.02  # of the learning rates: at this share, little is learnt
 _SOURCES = ("demos", "init", "eval_env", "eval_env_kwargs")
 _GENERAL = ("env_id", "algo", "runner", "preset", *_SOURCES, *EXECUTION)
 _NONE_MEANS_UNSET = ("algo", "runner", "preset", "steps", "seed", "env_kwargs", *_SOURCES, *EXECUTION)
@@ -328,7 +329,8 @@ class Configuration:
         if rollout := getattr(agent.settings_type.among(values), "rollout", 0):
             # Every step of a rollout must come from the same policy.
             values["rollout"] = math.ceil(rollout / run.envs) * run.envs
-        if 0 < values.get("decay_steps", 0) < run.steps and "decay_steps" not in self._values:
+        stalls = 0 < values.get("decay_steps", 0) < run.steps and values.get("decay_floor", 0) <= _LOW_FLOOR
+        if stalls and "decay_steps" not in self._values:
             warnings.warn(
                 f"the preset lets learning rates fall to 2% by step {values['decay_steps']:,} of "
                 f"{run.steps:,}. In a new run, set decay_steps to make use of the rest",
@@ -385,7 +387,7 @@ class Configuration:
             return ALGORITHMS["ddpg"], ""
         if game_in(env):
             return ALGORITHMS["ppo"], "many agents"
-        return registry.agent_for(*make.spaces(env), bool(self.demos))
+        return registry.agent_for(*make.spaces(env), bool(self.demos), "critic" in self._networks)
 
     def _unnamed_values(
         self, agent: type[Agent], env_name: str, resumed: Mapping[str, Any], suffixes: list[str]

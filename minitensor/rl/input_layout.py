@@ -25,7 +25,7 @@ def additions_for(space: Any, actions: Actions, settings: AgentSettings) -> Addi
         mask=actions.mask_width if has_masks else 0,
         history=settings.history,
         state=state_width(settings),
-        noise=noise.PROCESSES * actions.box_width if getattr(settings, "noise_steps", 0) else 0,
+        noise=noise.state_width(actions.box_width) if getattr(settings, "noise_steps", 0) else 0,
         privileged=getattr(settings, "privileged", ()),
     )
 

@@ -9,7 +9,6 @@ from minitensor.optim.groups import ParameterGroup
 from minitensor.optim.optimizer import Optimizer
 
 _DECAY_STAIRS = 500  # setting a learning rate costs as much as a small update, so it falls in stairs
-_LAST_SHARE = 0.02  # not 0, so that a run which is made longer still learns
 _OF_THE_POLICY = ("actor_lr", "encoder_lr")
 
 Rate = str | float  # a setting's name, or a number
@@ -49,7 +48,7 @@ class LearningRates:
         share = 1.0
         if settings.decay_steps:
             stair = _DECAY_STAIRS * progress // settings.decay_steps
-            share = max(1 - stair / _DECAY_STAIRS, _LAST_SHARE)
+            share = max(1 - stair / _DECAY_STAIRS, settings.decay_floor)
         is_warming_up = warmup > 0 and progress <= warmup
         if (share, is_warming_up) != (self._share, self.is_warming_up):
             self._share = share

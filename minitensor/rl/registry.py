@@ -89,7 +89,9 @@ def name_of(agent: type[Agent]) -> str:
     return short if ALGORITHMS.get(short) is agent else make.name_of(agent) or short  # type: ignore[arg-type]
 
 
-def agent_for(observation_space: Any, action_space: Any, has_demos: bool = False) -> tuple[type[Agent], str]:
+def agent_for(
+    observation_space: Any, action_space: Any, has_demos: bool = False, has_critic: bool = False
+) -> tuple[type[Agent], str]:
     """A sensible agent, and what about the spaces chose it. Goals need hindsight, and so a replay buffer."""
     space = actions_of(action_space).space
     if has_demos:
@@ -97,7 +99,9 @@ def agent_for(observation_space: Any, action_space: Any, has_demos: bool = False
     with_goals: dict[str, type[Agent]] = {"Box": DDPG, "Discrete": DQN}
     if Observations.of(observation_space).goal_width and space in with_goals:
         return with_goals[space], f"goals and {space} actions"
-    return SAC if space == "Box" else PPO, f"{space} actions"
+    if space == "Box" and has_critic:  # it may give one value, and not TQC's quantiles
+        return SAC, "Box actions and a critic of your own"
+    return TQC if space == "Box" else PPO, f"{space} actions"
 
 
 def agent_for_apex(action_space: Any) -> tuple[type[Agent], str]:

@@ -215,14 +215,15 @@ def test_what_cannot_work_is_refused(algo, settings, message):
         rl.Trainer(Cue, algo, **settings)
 
 
-def test_correlated_noise_has_unit_variance_from_the_first_step():
-    state = mt.zeros((20_000, noise.PROCESSES))
+@pytest.mark.parametrize("share", [1.0, 0.5, 0.0])
+def test_correlated_noise_has_unit_variance_from_the_first_step(share):
+    state = mt.zeros((20_000, noise.state_width(1)))
     draws = []
     for _ in range(11):
-        draw, state = noise.correlated(state, longest=100)
+        draw, state = noise.correlated(state, longest=100, share=share)
         draws.append(draw.numpy()[:, 0])
     np.testing.assert_allclose(np.var(draws, axis=1), 1, atol=0.04)
-    expected = np.exp(-10 / np.array([1, 10, 100])).mean()
+    expected = share * np.exp(-10 / np.array([1, 10, 100])).mean()
     assert np.corrcoef(draws[0], draws[10])[0, 1] == pytest.approx(expected, abs=0.03)
 
 

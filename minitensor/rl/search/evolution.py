@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -48,10 +48,9 @@ def perturbed_names(population: PopulationSettings, settings: Settings) -> list[
     return names
 
 
-def first_values(names: Sequence[str], settings: Settings, named: Any) -> dict[str, float]:
-    """A preset's schedule gives way to the population's. One that the user gave is refused."""
+def first_values(names: Sequence[str], settings: Settings) -> dict[str, float]:
     for name in names:
-        if isinstance(getattr(settings, name), Schedule) and name in named:
+        if isinstance(getattr(settings, name), Schedule):
             raise ValueError(f"{name} has a schedule, so a population cannot perturb it: give it one number")
     return {name: float(getattr(settings, name)) for name in names}
 

@@ -77,14 +77,14 @@ class Population:
 
         agent_settings = plan.agent_class.settings_type.among(plan.values)
         self._perturbed = evolution.perturbed_names(self._settings, agent_settings)
-        self._first_values = evolution.first_values(self._perturbed, agent_settings, plan.named)
+        self._first_values = evolution.first_values(self._perturbed, agent_settings)
         self._evolution = Evolution(self._settings, agent_settings, given.seed)
         self._seed = given.seed
         values = plan.all_values()
         self._named = {name: as_written(values[name]) for name in plan.named & values.keys()}
         # The population as a whole stops at a score or a time, so its members never do.
         never = dict.fromkeys(("stop_at_return", "stop_at_success", "max_minutes"), math.inf)
-        own = {**recipe.settings, **self._first_values, **never, "steps": self._run.steps}
+        own = {**recipe.settings, **never, "steps": self._run.steps}
         self._recipe = recipe._replace(settings=own)
         backend = given.execution["backend"]
         self._backend = selection.current() if backend is None else selection.named(backend)
