@@ -52,11 +52,13 @@ def _play(args: argparse.Namespace) -> tuple[str, list[Any]]:
     name, env_arguments = arguments.environment_of(args)
     with make.opened(name, env_arguments) as raw:
         env, player = staged(policy, raw, arguments.opponent_of(args))
+        played = evaluation.evaluate(env, player, *arguments.seeds_of(args))
+        # Looking for masks resets the environment, so it comes after the episodes.
         if player is policy and not policy.uses_masks and masks.has_masks(env):
             warnings.warn(
                 f"{name} gives action masks, but the policy was trained without, and plays so", stacklevel=1
             )
-        return name, evaluation.evaluate(env, player, *arguments.seeds_of(args))
+        return name, played
 
 
 def _compare(args: argparse.Namespace) -> None:

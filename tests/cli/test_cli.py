@@ -41,7 +41,7 @@ def test_a_module_beside_the_user(tmp_path):
     (tmp_path / "mine.py").write_text("import gymnasium\ndef make(): return gymnasium.make('Pendulum-v1')")
     result = python("-m", "minitensor", "train", "mine:make", *BRIEF, cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
-    assert (tmp_path / "runs" / "Pendulum-v1-sac-seed0" / "policy.safetensors").exists()
+    assert (tmp_path / "runs" / "Pendulum-v1-tqc-seed0" / "policy.safetensors").exists()
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_a_module_beside_the_user(tmp_path):
         ("train os:getcwd", "must give a gymnasium.Env or VectorEnv"),
         ("train CartPole-v1 --algo sac", "SAC needs Box actions, and the action space is Discrete(2)"),
         ("train Pendulum-v1 --algo dqn", "DQN needs Discrete actions"),
-        ("train Pendulum-v1 --set noise=1", "sac, which was chosen for Box actions, has no setting 'noise'"),
+        ("train Pendulum-v1 --set noise=1", "tqc, which was chosen for Box actions, has no setting 'noise'"),
         (
             "train CartPole-v1 --algo ppo --set n_step=3",
             "It is for algo=ddpg, td3, sac, tqc, d4pg, dqn, rainbow",

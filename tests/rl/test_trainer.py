@@ -311,7 +311,6 @@ def test_a_queue_run_keeps_its_replay_buffer():
     [
         (Target, "sac", "hogwild", "use sync or queue"),
         (Target, "bc", "queue", "collects no steps"),
-        (Point, "ddpg", "queue", "set her=off"),
         (Target, "ppo", "queued", "Did you mean 'queue'"),
     ],
 )

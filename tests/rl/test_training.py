@@ -87,7 +87,7 @@ def test_the_folder_and_the_counts():
 
 
 def test_an_episode_longer_than_the_run_and_the_buffer():
-    run = rl.train(Endless, **BRIEF, buffer_size=30, eval_episodes=0)
+    run = rl.train(Endless, "sac", **BRIEF, buffer_size=30, eval_episodes=0)
     assert (run.metrics[-1]["episodes"], run.metrics[-1]["updates"]) == (0, 200)
 
 

@@ -15,7 +15,8 @@ from minitensor.tasks import TensorEnv
 from tests.runs import timeless, train_in_pieces
 from tests.toy_envs import Point, Target, goal_space
 
-ALGORITHMS = {name: agent for name, agent in WITH_CLONING.items() if name != "bc"}  # see test_imitation.py
+# For the other two, see test_imitation.py and test_teams.py.
+ALGORITHMS = {name: agent for name, agent in WITH_CLONING.items() if name not in ("bc", "mappo")}
 ON_POLICY = ["reinforce", "a2c", "ppo", "trpo"]
 ASYNCHRONOUS = ["a3c", "impala", "ga3c"]  # here they run in step; tests/rl/runners has their own runners
 CONTINUOUS, DISCRETE = ["ddpg", "td3", "sac", "tqc", "d4pg"], ["dqn", "rainbow"]
@@ -236,7 +237,7 @@ def test_every_backend_gives_the_references_run(backend, algo):
 @pytest.mark.parametrize(
     ("observations", "actions", "agent"),
     [
-        (UNIT, UNIT, rl.SAC),
+        (UNIT, UNIT, rl.TQC),
         (UNIT, Discrete(2), rl.PPO),
         (goal_space(1), UNIT, rl.DDPG),
         (goal_space(1), Discrete(2), rl.DQN),
