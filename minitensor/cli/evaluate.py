@@ -27,12 +27,15 @@ def run(args: argparse.Namespace) -> None:
     if args.others or _holds_other_runs(Path(args.run)):
         _compare(args)
         return
-    name, played = _play(args)
+    name, played, by_agent = _play(args)
     mean_return, success = outcome.averages(played)
     print(f"{name}, {count} episodes")
     if success is not None:
         print(f"success {success:.1%}")
     print(f"return {mean_return:.2f}")
+    for agent, returns in by_agent.items():
+        if returns:
+            print(f"  of {agent} {sum(returns) / len(returns):.2f}")
     print(f"length {sum(episode.length for episode in played) / count:.1f}")
 
 
@@ -42,9 +45,11 @@ def _holds_other_runs(folder: Path) -> bool:
     return folder.is_dir() and not (folder / POLICY_FILE).exists() and any(folder.rglob(POLICY_FILE))
 
 
-def _play(args: argparse.Namespace) -> tuple[str, list[Any]]:
-    """The environment's name, and the episodes of the policy in `args.run`."""
+def _play(args: argparse.Namespace) -> tuple[str, list[Any], dict[str, list[float]]]:
+    """The environment's name, the episodes of the policy in `args.run`, and in a team, each agent's returns."""
     from minitensor.envs import evaluation, make, masks
+    from minitensor.envs.duel import SIDES
+    from minitensor.envs.game import KeepReturns, game_in
     from minitensor.policy.stage import staged
     from minitensor.runs.policy_file import load_policy
 
@@ -52,13 +57,17 @@ def _play(args: argparse.Namespace) -> tuple[str, list[Any]]:
     name, env_arguments = arguments.environment_of(args)
     with make.opened(name, env_arguments) as raw:
         env, player = staged(policy, raw, arguments.opponent_of(args))
+        by_agent = {}
+        if (game := game_in(env)) and SIDES not in env.observation_space.spaces:
+            env = KeepReturns(env, game)
+            by_agent = env.returns
         played = evaluation.evaluate(env, player, *arguments.seeds_of(args))
         # Looking for masks resets the environment, so it comes after the episodes.
         if player is policy and not policy.uses_masks and masks.has_masks(env):
             warnings.warn(
                 f"{name} gives action masks, but the policy was trained without, and plays so", stacklevel=1
             )
-        return name, played
+        return name, played, by_agent
 
 
 def _compare(args: argparse.Namespace) -> None:
@@ -75,7 +84,7 @@ def _compare(args: argparse.Namespace) -> None:
                 warnings.warn(f"{folder} has no policy yet, and is left out", stacklevel=1)
                 continue
             own = argparse.Namespace(**vars(args) | {"run": folder})
-            name, played = _play(own)
+            name, played, _ = _play(own)
             if env_arguments := arguments.environment_of(own)[1]:
                 name += f" with {dict(sorted(env_arguments.items()))}"
             results.setdefault(name, {}).setdefault(group.label, []).append(outcome.averages(played))

@@ -36,7 +36,7 @@ class Duel(GameWrapper):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
         seed = seed or 0
-        self._random = np.random.default_rng(seed)
+        self._random = np.random.default_rng(seed // 2)  # so that both sides get each opening
         self._learner = seed % 2
         self._sides = np.array([self._learner, self._random.random()], np.float32)
         self._is_evaluation = seed < FIRST_TRAINING_SEED

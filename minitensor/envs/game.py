@@ -154,6 +154,11 @@ class Game(gymnasium.Env[Any, Any]):
     def joint_mask(self) -> Array:
         return np.concatenate([self.mask_of(seat) for seat in range(len(self.agents))])
 
+    def with_names(self, message: str) -> str:
+        """A message about the joint observation, with the agents' names in place of their seats."""
+        place = rf"observation\['{AGENTS}'\]\[(\d+)\]"
+        return re.sub(place, lambda match: f"{self.names[int(match[1])]}'s observation", message)
+
     def render(self) -> Any:
         return self.pettingzoo.render()
 
@@ -224,6 +229,22 @@ class WithState(GameWrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         return self._with_state(observation), reward, terminated, truncated, info
+
+
+class KeepReturns(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Keeps each agent's return in every episode that ends."""
+
+    def __init__(self, env: gymnasium.Env[Any, Any], game: Game) -> None:
+        super().__init__(env)
+        self._game = game
+        self.returns: dict[str, list[float]] = {name: [] for name in game.names}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        result = self.env.step(action)
+        if not self._game.acting_seats():
+            for name, total in zip(self._game.names, self._game.returns, strict=True):
+                self.returns[name].append(total)
+        return result
 
 
 def roles_in(game: Game, by_name: bool = True) -> dict[str, list[int]]:

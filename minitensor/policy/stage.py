@@ -43,15 +43,22 @@ def check_team_fits(policy: Policy, env: make.AnyEnv) -> None:
         raise ValueError(f"{make.id_of(env)} has many agents, and the policy was trained for one")
     if game is None:
         raise ValueError(f"the policy was trained on a PettingZoo environment, and {make.id_of(env)} is none")
+    if missing := [name for name in game.names if name not in policy.agents]:
+        raise ValueError(f"the policy was trained for {policy.agents}, and {make.id_of(env)} has {missing}")
     observation_space, action_space = make.spaces(env)
     for seat, name in enumerate(game.names):
         check_fits(policy.of(name), observation_space[AGENTS][seat], action_space[seat])
 
 
 def duel_against(opponent: Policy, env: Any) -> Duel:
-    check_team_fits(opponent, env)
-    if len(make.spaces(env)[1]) != 2:
-        raise ValueError(f"an opponent needs a game of two players, and {make.id_of(env)} is none")
+    game = game_in(env)
+    if game is None or len(game.agents) != 2:
+        players = len(game.agents) if game else 1
+        raise ValueError(f"an opponent needs a game of two players, and {make.id_of(env)} has {players}")
+    try:
+        check_team_fits(opponent, env)
+    except ValueError as error:
+        raise ValueError(f"the opponent does not fit: {error}") from None
     return Duel(env, opponent)
 
 

@@ -376,6 +376,8 @@ class Configuration:
         if resumed.get("algo") in ALGORITHMS:
             return ALGORITHMS[resumed["algo"]], "the run in this folder"
         if self._runner == "apex":
+            if env is not None and game_in(env):
+                raise ValueError("apex cannot train many agents: use ppo or mappo")
             return registry.agent_for_apex(make.action_space(env)) if env else (ALGORITHMS["dqn"], "")
         if self.init and fine_tuning.algo_of(self.init) in ALGORITHMS:
             source = ALGORITHMS[fine_tuning.algo_of(self.init)]

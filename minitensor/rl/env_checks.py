@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import hashlib
 import itertools
@@ -87,7 +88,8 @@ def _random_episode(env: Env, seed: int, most: int) -> list[Transition]:
             if not np.isfinite(step.reward):
                 raise ValueError(f"the reward is {step.reward}, and must be a finite number")
         except (TypeError, ValueError) as error:
-            raise ValueError(f"at step {len(steps) + 1} of an episode, {error}") from None
+            cause = game.with_names(str(error)) if (game := game_in(env)) else error
+            raise ValueError(f"at step {len(steps) + 1} of an episode, {cause}") from None
         steps.append(step._replace(info=copy.copy(step.info)))
     return steps
 
@@ -125,23 +127,26 @@ def _spaces(env: Env) -> Iterator[Finding]:
 def _roles(game: Game) -> Iterator[Finding]:
     """In place of `_spaces`. A Game cannot be made if its spaces are unsound."""
     observation_space, action_space = make.spaces(game)
+    is_duel = False
+    with contextlib.suppress(Exception):  # the random episode that follows reports it
+        is_duel = is_zero_sum_duel(game)
     yield Finding(
         "ok", f"{len(game.agents)} agents, which act {'in turns' if game.takes_turns else 'at once'}"
     )
-    for seats in roles_in(game).values():
+    for seats in roles_in(game, by_name=not is_duel).values():
         names = ", ".join(game.names[seat] for seat in seats)
         seen = Observations.of(observation_space[AGENTS][seats[0]]).summary()
         yield Finding("ok", f"one policy for {names}: {seen}; {actions_of(action_space[seats[0]]).summary()}")
         yield from _images(observation_space[AGENTS][seats[0]])
+    if is_duel:
+        yield Finding("ok", "it is a zero-sum game of two, so it trains by self-play")
 
 
-def _ending(game: Game, steps: list[Transition]) -> Iterator[Finding]:
+def _ending(steps: list[Transition]) -> Iterator[Finding]:
     """In place of `_time_limit`, since many games end by their own rules."""
     if not (steps[-1].terminated or steps[-1].truncated):
         mend = "Truncate every agent after some number of steps"
         yield Finding("problem", f"an episode went on for {len(steps):,} steps. {mend}")
-    elif is_zero_sum_duel(game):
-        yield Finding("ok", "it is a zero-sum game of two, so it trains by self-play")
 
 
 def _without_statistics(env: Env) -> Env:
@@ -276,7 +281,7 @@ def findings(env: Env, whole: make.AnyEnv | None = None) -> Iterator[Finding]:
         _masks(env),
         _seeding(_without_statistics(env)),
         _global_generators(env),
-        _ending(game, steps) if game else _time_limit(env, steps),
+        _ending(steps) if game else _time_limit(env, steps),
         _goals(env, steps),
     ]
     for check in checks:

@@ -94,11 +94,13 @@ def train(
 
     agent = trainer.agent
     if trainer.metrics and not agent.updates and trainer.step == trainer.steps:
-        first_update = max(agent.steps_before_updates, agent.steps_between_updates)
+        rollout = getattr(agent.settings, "rollout", 0)
+        first_update = max(agent.steps_before_updates, agent.steps_between_updates, rollout)
+        cause = f"updates begin at {first_update:,} ({agent.first_update_settings})"
+        if rollout and trainer.step >= first_update:  # in a game, an agent's step may take several
+            cause = "no agent had filled its rollout"
         warnings.warn(
-            f"nothing was learnt: the run ended at step {trainer.step:,}, and updates begin at "
-            f"{first_update:,} ({agent.first_update_settings})",
-            stacklevel=2,
+            f"nothing was learnt: the run ended at step {trainer.step:,}, and {cause}", stacklevel=2
         )
     assert trainer.folder is not None
     return Run(trainer.policy(), trainer.metrics, trainer.folder)

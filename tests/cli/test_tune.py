@@ -81,7 +81,11 @@ def test_a_trial_that_diverges_or_crashes_fails_alone(trial_limit):
     trial_limit(14)
     Path("space.toml").write_text("gamma = [0.5, 0.6, 0.7]")
     assert main([*COMMAND, f"--algo={__name__}:Fragile", "--out=search"]) == 0
-    failed = [row["state"] == "fail" for row in trials("search") if row["gamma"] in ("0.5", "0.6")]
+    failed = [
+        row["state"] == "fail"
+        for row in trials("search")
+        if row["gamma"] in ("0.5", "0.6") and row["state"] != "unfinished"
+    ]
     assert failed and all(failed)
     assert read_config("search/best.toml").get("gamma", 0.7) == 0.7
 

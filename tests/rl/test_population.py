@@ -95,8 +95,8 @@ def test_its_folder_works_like_any_runs(capsys):
     assert results("again") == results("run")
     assert main(["train", "CartPole-v1", "--init=run", "--steps=64", "--set=rollout=64", "--out=tuned"]) == 0
 
-    assert set(read_config("run/schedule.toml")) == {"actor_lr", "critic_lr"}
-    assert main(["train", "CartPole-v1", "--config=run/schedule.toml", "--steps=64", "--set=rollout=64"]) == 0
+    assert "population" not in read_config("run/schedule.toml")
+    assert main(["train", "--config=run/schedule.toml", "--out=single"]) == 0
     assert "warning" not in capsys.readouterr().err
 
     best = int(results("run")[0][-1]["member"])

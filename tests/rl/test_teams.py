@@ -176,7 +176,8 @@ def test_the_commands_work_on_a_team(capsys):
     for command in (["eval"], ["plot"], ["video", "--out=film.gif"], ["export", "--format=c", "--int8"]):
         assert main([*command, "run"]) == 0
     assert main(["export", "run", "--format=onnx", "--agent=agent_1"]) == 0
-    assert "warning" not in "".join(capsys.readouterr())
+    output = "".join(capsys.readouterr())
+    assert "warning" not in output and "  of agent_1 " in output
     assert Path("run/policy_agent_0.h").exists() and Path("run/policy_agent_1.h").exists()
 
     session = onnxruntime.InferenceSession("run/policy.onnx")
@@ -212,6 +213,7 @@ def test_a_run_may_name_one_of_pettingzoos_own_environments(env):
     ("command", "message"),
     [
         ("train tests.games:Signals --algo dqn", "cannot train many agents"),
+        ("train tests.games:Signals --algo apex", "cannot train many agents"),
         ("train tests.games:Signals --algo impala", "cannot train many agents"),
         ("train tests.games:Signals --set self_play=on", "two players, and this has 3"),
         ("train tests.games:Signals --set opponents=x", "opponents are for self-play"),

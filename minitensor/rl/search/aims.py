@@ -39,7 +39,7 @@ class BestScore:
         return (statistics.mean(run.score for run in runs),)
 
     def describe(self, run: Progress) -> str:
-        return f"{run.score:.4g}"
+        return f"return {run.score:.4g}"
 
 
 class ShortestTime(BestScore):
@@ -73,4 +73,4 @@ class ShortestTime(BestScore):
         return len(times), -statistics.mean(times or [0]), *super().merit(runs)
 
     def describe(self, run: Progress) -> str:
-        return f"{run.seconds:.1f} s" if run.score >= self._target else f"not reached ({run.score:.4g})"
+        return f"{run.seconds:.1f} s" if run.score >= self._target else f"only return {run.score:.4g}"

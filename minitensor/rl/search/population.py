@@ -208,17 +208,20 @@ class Population:
             policy = folder_of_member(self._folder, best) / POLICY_FILE
             state.write_atomically(self._folder / POLICY_FILE, lambda draft: shutil.copyfile(policy, draft))
             MetricsLog(self._folder, self._rows, tensorboard=False).close()
-            found = {
-                name: points if len(points) > 1 else points[0][1]
-                for name, points in evolution.schedules(self._history, line).items()
-            }
-            content = as_toml(found).replace("[env]\n", "").encode()
-            state.write_atomically(self._folder / SCHEDULE_FILE, lambda draft: draft.write_bytes(content))
+            self._write_schedule(line)
         self._save_record()
 
         values = "  ".join(f"{name} {value:.3g}" for name, value in generation.settings[best].items())
         result = scores(score["return"], score["success"])
         self._say(f"step {self._step:,}/{self._run.steps:,}  best is member {best}: {result}  {values}")
+
+    def _write_schedule(self, line: list[int]) -> None:
+        """The settings of a single run that follows the best member's ancestors."""
+        settings = read_settings(folder_of_member(self._folder, 0)) | {"seed": self._seed}
+        for name, points in evolution.schedules(self._history, line).items():
+            settings[name] = points if len(points) > 1 else points[0][1]
+        content = as_toml(settings).encode()
+        state.write_atomically(self._folder / SCHEDULE_FILE, lambda draft: draft.write_bytes(content))
 
     def _rows_along(self, line: list[int]) -> list[Metrics]:
         """Each generation's rows from the member that then had the agent, and its score at the end."""

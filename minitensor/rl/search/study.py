@@ -90,8 +90,10 @@ class Study:
         states = self._optuna.trial.TrialState
         self._study.tell(trial, value, states.PRUNED if value is None else states.COMPLETE)
 
-    def fail(self, trial: Any, cause: str) -> None:
-        trial.set_user_attr("cause", cause)
+    def fail(self, trial: Any, cause: str | None) -> None:
+        """Without a cause, the search ended before the trial did."""
+        if cause:
+            trial.set_user_attr("cause", cause)
         self._study.tell(trial, state=self._optuna.trial.TrialState.FAIL)
 
     def write_table(self, names: list[str]) -> None:
@@ -99,5 +101,9 @@ class Study:
         lines: list[list[Any]] = [["trial", "state", "step", "seconds", "score", *names]]
         for trial in self.trials():
             progress = trial.user_attrs.get("progress", [None] * 3)[:3]
-            lines.append([trial.number, trial.state.name.lower(), *progress, *map(trial.params.get, names)])
+            outcome = trial.state.name.lower()
+            if outcome == "fail" and "cause" not in trial.user_attrs:
+                outcome = "unfinished"
+            values = trial.user_attrs.get("values", {})
+            lines.append([trial.number, outcome, *progress, *map(values.get, names)])
         state.write_atomically(self._folder / TRIALS_FILE, lambda draft: draft.write_bytes(as_csv(lines)))

@@ -153,7 +153,7 @@ class Search:
                 progress = yield None
                 evaluation += 1
         except GeneratorExit:
-            self._study.fail(trial, "the search ended")
+            self._study.fail(trial, None)
             raise
         except RunFailedError as error:
             self._study.fail(trial, str(error))

@@ -54,7 +54,11 @@ def as_trained(game: Any, agent: type[Agent], values: Mapping[str, Any], opponen
     """The game, in the wrappers that the run needs."""
     env = WithState(game) if agent.sees_global_state else game
     if opponent:
-        return duel_against(load_policy(opponent), env)
+        policy = load_policy(opponent)
+        try:
+            return duel_against(policy, env)
+        except ValueError as error:
+            raise ValueError(f"{opponent}: {error}") from None
     return Duel(env) if values["self_play"] == "on" else env
 
 
