@@ -46,7 +46,7 @@ def _holds_other_runs(folder: Path) -> bool:
 
 
 def _play(args: argparse.Namespace) -> tuple[str, list[Any], dict[str, list[float]]]:
-    """The environment's name, the episodes of the policy in `args.run`, and in a team, each agent's returns."""
+    """The environment's name, the episodes of the policy in `args.run`, and any team's returns by agent."""
     from minitensor.envs import evaluation, make, masks
     from minitensor.envs.duel import SIDES
     from minitensor.envs.game import KeepReturns, game_in

@@ -137,6 +137,17 @@ def test_a_run_in_pieces_or_with_workers_has_the_same_bits(env, algo):
         assert timeless(other)[::2] == (rows, policy)
 
 
+@pytest.mark.kernels
+@pytest.mark.against_numpy
+def test_every_backend_gives_the_references_steps(backend):
+    def steps_on(name):
+        with rl.Trainer(games.Nim, envs=2, rollout=400, hidden=[4], workers=0, backend=name) as trainer:
+            trainer.run_until(16)
+            return stored(trainer).tables["float32"]
+
+    np.testing.assert_allclose(steps_on(backend), steps_on("numpy"), atol=1e-5)
+
+
 def test_a_change_reaches_every_learner_and_every_game():
     with rl.Trainer(games.Signals, share_policies=False, **QUICK) as trainer:
         trainer.retune(actor_lr=0.0)
