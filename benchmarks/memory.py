@@ -22,12 +22,10 @@ from minitensor.envs import evaluation, outcome
 
 Make = Callable[[], gymnasium.Env]
 
-PENDULUM = {"gamma": 0.95, "gae_lambda": 0.85, "rollout": 1024, "decay_steps": 110_000}
-
 # Each task's settings, and RL Baselines3 Zoo's score for RecurrentPPO after as many steps.
 TASKS = {
     "CartPole": (hidden_velocities.cartpole, {}, 500),
-    "Pendulum": (hidden_velocities.pendulum, PENDULUM, -218),
+    "Pendulum": (hidden_velocities.pendulum, {"gamma": 0.95}, -218),
 }
 STEPS = 100_000
 ENVS = 8
