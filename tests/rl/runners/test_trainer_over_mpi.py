@@ -47,6 +47,8 @@ class Raise(rl.Callback):
 settings = dict(steps=1024, hidden=[8], rollout=64, envs=2, log_every=256, eval_episodes=2, out=sys.argv[2])
 if sys.argv[1] == "ppo":
     settings["target_kl"] = 1e-3
+else:
+    settings["queue_size"] = 1  # or the actor could finish a whole row ahead, and the last row have no infos
 run = rl.train(Aim, sys.argv[1], callback=Raise(), recurrent="gru", log_info="bonus", **settings)
 for row in run.metrics[-1:]:
     print(row["info_bonus"], row["own"])
