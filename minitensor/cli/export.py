@@ -69,7 +69,6 @@ def _scores(args: argparse.Namespace, policy: Any) -> dict[str, str]:
     results = {}
     with make.opened(*arguments.environment_of(args)) as raw:
         for kind, actor in (("float32", policy), ("int8", with_int8_weights(policy))):
-            actor.preprocessing = policy.preprocessing
             env, player = staged(actor, raw)
             played = evaluation.evaluate(env, player, *arguments.seeds_of(args))
             results[kind] = f"  {scores(*outcome.averages(played))} over {len(played)} episodes"

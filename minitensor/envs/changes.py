@@ -53,10 +53,8 @@ class EnvChange(NamedTuple):
         """The outermost wrapper that has the name gets the change."""
         layers = [*wrappers_of(env), env.unwrapped]
         if game := game_in(env):
-            layers = [
-                game.pettingzoo.unwrapped,
-                game.pettingzoo,
-            ]  # its wrappers pass on reading, but not setting
+            # PettingZoo's wrappers pass on the reading of an attribute, but not its setting.
+            layers = [game.pettingzoo.unwrapped, game.pettingzoo]
         owner = next((layer for layer in layers if hasattr(layer, self.name)), None)
         if owner is None:
             raise ValueError(f"the environment {make.id_of(env)} has no attribute {self.name!r}")

@@ -42,7 +42,7 @@ def check_team_fits(policy: Policy, env: make.AnyEnv) -> None:
     if not isinstance(policy, TeamPolicy):
         raise ValueError(f"{make.id_of(env)} has many agents, and the policy was trained for one")
     if game is None:
-        raise ValueError(f"the policy was trained on a PettingZoo environment, and {make.id_of(env)} is none")
+        raise ValueError(f"the policy was trained on a PettingZoo environment, and {make.id_of(env)} is not")
     if missing := [name for name in game.names if name not in policy.agents]:
         raise ValueError(f"the policy was trained for {policy.agents}, and {make.id_of(env)} has {missing}")
     observation_space, action_space = make.spaces(env)

@@ -61,7 +61,9 @@ class ActorCriticSettings(CriticSettings, OffPolicySettings):
     critic_lr: float = setting(1e-3, "Adam's learning rate for the critic", "[0, inf)", tunable=True)
     actor_every: int = setting(1, "updates of the critic for each one of the actor", 1)
     noise_steps: int = setting(0, "if not 0, exploration noise is correlated over up to this many steps", 0)
-    noise_share: float = setting(1.0, "share of the episodes in which it is", "[0, 1]", tunable=True)
+    noise_share: float = setting(
+        1.0, "share of the episodes whose noise is correlated", "[0, 1]", tunable=True
+    )
 
 
 @dataclass(frozen=True)

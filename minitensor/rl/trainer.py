@@ -31,8 +31,9 @@ from minitensor.rl.saving import Saver
 from minitensor.runs import failures, resuming
 from minitensor.runs import folder as run_folder
 from minitensor.runs.metrics import Metrics
-from minitensor.runs.progress import display
+from minitensor.runs.progress import display, say
 
+NETWORKS = ("actor", "critic", "encoder")  # the arguments that may hold a user's own
 _LOGGED_NAME = re.compile(r"[^\W\d][\w ./-]*")  # which is safe as a column of a CSV file
 _STOPPING = "stopping, with a checkpoint. Ctrl-C again stops at once, without one"
 
@@ -78,7 +79,7 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             self._launched = stack.enter_context(launcher.joined(mpi))
             self._callbacks = Callbacks(callback)
-            networks = {name: settings.pop(name, None) for name in ("actor", "critic", "encoder")}
+            networks = {name: settings.pop(name, None) for name in NETWORKS}
             networks = {name: network for name, network in networks.items() if network is not None}
             resumed = resuming.saved_settings(None if out is True else out, self._launched)
             named = {"algo": algo, "steps": steps, "seed": seed, **settings}
@@ -327,8 +328,7 @@ class Trainer:
     def _stop_because(self, reason: str) -> None:
         self.stop()
         if self._shows_progress and not self._ranks.rank:
-            with contextlib.suppress(OSError):
-                print(f"stopping at step {self.step:,}: {reason}", flush=True)
+            say(f"stopping at step {self.step:,}: {reason}")
 
     def _log(self, row: Metrics, show: Callable[[Metrics], None] | None) -> None:
         try:

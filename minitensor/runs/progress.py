@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 from minitensor.processes.launcher import output_is_relayed
@@ -13,6 +13,11 @@ from minitensor.runs.metrics import ACTIVITIES, Metrics
 
 _SECONDS_BETWEEN_LINES = 1.0
 _ROWS_IN_RATE = 3  # few, so that compiling and the quick random steps soon leave the estimate
+
+
+def say(line: str) -> None:
+    with suppress(OSError):  # a closed pipe must not cost the run
+        print(line, flush=True)
 
 
 def scores(mean_return: float | None, success: float | None) -> str:

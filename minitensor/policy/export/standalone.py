@@ -86,9 +86,12 @@ def act(policy: Policy, parts: Sequence[Tensor], others: Mapping[str, Tensor]) -
 
 def with_int8_weights(policy: Policy) -> Policy:
     """A policy that acts as its int8 export does."""
+    rounded: Policy
     if isinstance(policy, TeamPolicy):
         roles = [(agents, with_int8_weights(shared)) for agents, shared in policy.roles]
-        return TeamPolicy(roles, policy.is_self_play)
-    rounded = Policy(policy.observations, policy.actions, weights.rounded_to_int8(policy.trace))
+        rounded = TeamPolicy(roles, policy.is_self_play)
+    else:
+        rounded = Policy(policy.observations, policy.actions, weights.rounded_to_int8(policy.trace))
     rounded.uses_masks = policy.uses_masks
+    rounded.preprocessing = policy.preprocessing
     return rounded

@@ -54,7 +54,7 @@ class AsyncRunner(Runner):
     metric_names: ClassVar[tuple[str, ...]] = ("lag",)
     suits_replay: ClassVar[bool] = False  # whether an agent with a replay buffer can use it
     needs_replay: ClassVar[bool] = False  # whether only such an agent can
-    replaces_members: ClassVar[bool] = False  # that fail, where others end the run
+    replaces_members: ClassVar[bool] = False  # if not, a member that fails ends the run
     runs_over_mpi: ClassVar[bool] = True
 
     def __init__(self, agent: Agent, factory: EnvFactory, layout: Layout, threads: int = 0) -> None:

@@ -34,7 +34,7 @@ from minitensor.runs import checkpoint, resuming
 from minitensor.runs import folder as run_folder
 from minitensor.runs.folder import POLICY_FILE
 from minitensor.runs.metrics import Metrics, MetricsLog
-from minitensor.runs.progress import scores
+from minitensor.runs.progress import say, scores
 from minitensor.runs.settings_file import as_toml, read_settings, write_settings
 
 SCHEDULE_FILE = "schedule.toml"
@@ -54,10 +54,9 @@ def train_population(
         if not ranks.rank:
             stack.enter_context(run_folder.claimed(folder))
         ranks.barrier()
-        population.train(folder, callbacks)
-        found = checkpoint.read(folder)
+        rows = population.train(folder, callbacks)
         ranks.finish()
-    return folder, found.rows if found else []
+    return folder, rows
 
 
 class Population:
@@ -97,7 +96,7 @@ class Population:
     def _own_settings(self) -> dict[str, Any]:
         return dataclasses.asdict(self._settings) | {"seed": self._seed}
 
-    def train(self, folder: Path, callbacks: list[Any]) -> None:
+    def train(self, folder: Path, callbacks: list[Any]) -> list[Metrics]:
         self._folder = folder
         self._resume()
 
@@ -117,6 +116,7 @@ class Population:
             while self._step < self._run.steps and not self._ranks.largest(bool(signals) or self._is_done()):
                 if not self._train_generation():
                     break
+        return self._rows
 
     def _is_done(self) -> bool:
         is_late = time.monotonic() - self._began >= 60 * self._run.max_minutes
@@ -152,8 +152,7 @@ class Population:
 
     def _say(self, line: str) -> None:
         if self._shows_progress:
-            with contextlib.suppress(OSError):  # a closed pipe must not cost the run
-                print(line, flush=True)
+            say(line)
 
     # The folder
 
@@ -229,12 +228,11 @@ class Population:
         stops = [*(generation.start for generation in self._history[1:]), self._step]
         rows: list[Metrics] = []
         for generation, member, stop in zip(self._history, line, stops, strict=True):
-            earlier = [row for row in logs[member] if (row["step"] or 0) <= stop]
-            own = [row for row in earlier if (row["step"] or 0) > generation.start]
-            if not own or own[-1]["step"] != stop:
-                seconds = np.interp(
-                    stop, *np.array([[0, 0], *([r["step"], r["seconds"]] for r in logs[member])]).T
-                )
+            own = [row for row in logs[member] if generation.start < (row["step"] or 0) <= stop]
+            if not own or own[-1]["step"] != stop:  # the comparison fell between two rows
+                steps = [0, *(row["step"] for row in logs[member])]
+                times = [0, *(row["seconds"] for row in logs[member])]
+                seconds = np.interp(stop, steps, times)
                 own.append({"step": stop, "seconds": float(seconds), **generation.settings[member]})
             score: Any = generation.scores[member]
             own[-1] = own[-1] | {"eval_return": score["return"], "eval_success": score["success"]}

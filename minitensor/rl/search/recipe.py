@@ -10,9 +10,7 @@ from minitensor.envs import make
 from minitensor.envs.episodes import construction_seed
 from minitensor.processes.ranks import seed_of
 from minitensor.rl.configuration import Configuration, Plan
-from minitensor.rl.trainer import Trainer
-
-NETWORKS = ("actor", "critic", "encoder")
+from minitensor.rl.trainer import NETWORKS, Trainer
 
 
 def own_seed(seed: int, number: int) -> int:

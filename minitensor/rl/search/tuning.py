@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import time
@@ -24,6 +23,7 @@ from minitensor.rl.search.recipe import Recipe, own_seed
 from minitensor.rl.search.study import Study
 from minitensor.runs import folder as run_folder
 from minitensor.runs.checkpoint import as_json
+from minitensor.runs.progress import say
 from minitensor.runs.settings_file import as_toml
 
 BEST_SETTINGS_FILE = "best.toml"
@@ -84,7 +84,7 @@ class Search:
             self._study = Study(self._folder, storage, self.name, self._identity(), self._aim, self._owner)
             self._write(SPACE_FILE, _as_lines(self._space))
             at_once = f"{self._jobs} trials at a time"
-            _say(f"searching {len(self._space)} settings of {self._plan.algo}, {at_once}, in {out}")
+            say(f"searching {len(self._space)} settings of {self._plan.algo}, {at_once}, in {out}")
             self._candidates = self._ranked()
             if not self._is_in_finals:
                 run_jobs(self._recipe, self._trials(), self._jobs, self._is_time_for_finals)
@@ -157,7 +157,7 @@ class Search:
             raise
         except RunFailedError as error:
             self._study.fail(trial, str(error))
-            _say(f"trial {trial.number} failed: {error}")
+            say(f"trial {trial.number} failed: {error}")
             self._failures += 1
             if self._failures >= _MOST_FIRST_FAILURES and not self._candidates:
                 raise RuntimeError(f"the first {self._failures} trials all failed: {error}") from None
@@ -169,7 +169,7 @@ class Search:
         self._study.write_table(list(self._space))
         ending = "pruned at" if value is None else "ended at"
         best = self._candidates[0]
-        _say(
+        say(
             f"trial {trial.number}{' (the defaults)' if is_default else ''} {ending} step {progress.step:,}: "
             f"{self._aim.describe(progress)}; the best is {self._aim.describe(best.progress)} ({best.name})"
         )
@@ -218,13 +218,13 @@ class Search:
                 arguments = {**self._common, **candidate.values, **own, "eval_episodes": episodes}
                 results[candidate.name][number] = yield arguments
             except RunFailedError as error:
-                _say(f"{candidate.name} failed on a fresh seed: {error}")
+                say(f"{candidate.name} failed on a fresh seed: {error}")
 
-        _say(f"trying {', '.join(results)} on {_FRESH_SEEDS} fresh seeds")
+        say(f"trying {', '.join(results)} on {_FRESH_SEEDS} fresh seeds")
         jobs = [final(one, number) for one in finalists for number in range(_FRESH_SEEDS)]
         run_jobs(self._recipe, jobs, self._jobs, lambda: False)
         for name, runs in results.items():
-            _say(f"{name}: {'; '.join(self._aim.describe(runs[number]) for number in sorted(runs))}")
+            say(f"{name}: {'; '.join(self._aim.describe(runs[number]) for number in sorted(runs))}")
         sound = [one for one in finalists if results[one.name]]
         if not sound:
             raise RuntimeError("every finalist failed on the fresh seeds, with the errors above")
@@ -235,8 +235,8 @@ class Search:
         best = max(sound, key=merit)
         is_cut = [run.step < self._steps for run in results[best.name].values()]
         if all(is_cut) and not self._aim.settings:
-            _say(f"time cut these runs short of {self._steps:,} steps: give fewer --steps, or more --minutes")
-        _say(f"the best is {best.name}")
+            say(f"time cut these runs short of {self._steps:,} steps: give fewer --steps, or more --minutes")
+        say(f"the best is {best.name}")
         return best
 
     def _write_best(self, best: Candidate) -> Path:
@@ -281,8 +281,3 @@ def _as_lines(space: Mapping[str, Any]) -> str:
             text = "{ " + ", ".join(f"{key} = {json.dumps(value)}" for key, value in extent.items()) + " }"
         lines.append(f"{name} = {text}\n")
     return "".join(lines)
-
-
-def _say(line: str) -> None:
-    with contextlib.suppress(OSError):  # a closed pipe must not cost the search
-        print(line, flush=True)
