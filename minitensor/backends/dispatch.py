@@ -14,6 +14,7 @@ from minitensor.backends.dtypes import INT64, Array, DType
 from minitensor.backends.memory import CHANNELS_FIRST, CHANNELS_LAST, Shape, View
 from minitensor.backends.ops import Op, Operand
 from minitensor.backends.recording import allocate, constant, emit, identity
+from minitensor.backends.row_kernel import MOST_OPERANDS, RowKernel
 
 
 @functools.lru_cache(maxsize=1024)
@@ -198,3 +199,15 @@ def random(function: str, state: View, shape: Shape, dtype: DType) -> View:
     with recording.logging_to(None):  # a stream moves on under `predict` too
         map_into(counter, "add", INT64, counter, out.size)
     return out
+
+
+def run_rows(kernel: RowKernel, *tables: View) -> None:
+    """Call the kernel's function on row i of every table, for each i. A 1-D table is shared by all rows."""
+    count = tables[0].shape[0]
+    operands = tuple(table.broadcast((count, table.shape[-1])) for table in tables)
+    assert len(operands) <= MOST_OPERANDS
+    for table, record in zip(tables, kernel.records, strict=True):
+        is_shared = len(table.shape) == 1
+        assert table.contiguous and (is_shared or table.shape[1] * table.dtype.itemsize == record.itemsize)
+    changed = len(kernel.changes)
+    emit(Op("rows", "kernel", INT64, operands[:changed], operands[changed:], kernel=kernel))

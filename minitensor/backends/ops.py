@@ -11,6 +11,7 @@
 | scatter | table (rows, width) | values (n, width), index (n,) | table[index[i]] = or += values[i] |
 | random | out | state (key, counter) | out[i] = function(hash(key, counter + i)) |
 | sgd, adam | parameter, gradient, *state | steps, received, settings | one step; clears the gradient |
+| rows | tables (n, width) | tables (n, width) | the op's `kernel` on row i of every operand |
 
 Outside `map`, values share the op's dtype, indices are int64, and operands are contiguous, except that
 matmul's `a` and `b` may have any strides, and its `out`, its `addend` and a `table` any row stride.
@@ -27,6 +28,9 @@ A `pool`'s operands need only a contiguous last axis.
 `distinct` and `lookup` are a faster form of a network's first convolutions, for the host backends alone.
 `reference_tables.py` describes them.
 
+`rows` calls a function that Numba compiles: see `row_kernel.py`. It may read its outputs too. Its operands
+have any dtypes and row strides, and a stride of 0 gives every row the same table.
+
 No recording holds a `fused` op: `fusion.py` makes them for a backend that generates kernels. Its views all
 have one shape, (rows, columns), and its `steps` say what it computes.
 """
@@ -38,6 +42,7 @@ from typing import NamedTuple
 
 from minitensor.backends.dtypes import DType
 from minitensor.backends.memory import View
+from minitensor.backends.row_kernel import RowKernel
 
 Operand = View | float | int
 
@@ -69,6 +74,7 @@ FUNCTIONS: dict[str, tuple[str, ...]] = {
     "random": ("uniform", "normal"),
     "sgd": ("plain", "decaying", "momentum", "nesterov"),  # "plain" promises that there is no weight decay
     "adam": ("adam", "amsgrad"),
+    "rows": ("kernel",),
 }
 
 CAN_FAIL = ("gather", "scatter")  # on a bad index
@@ -102,6 +108,7 @@ class Op(NamedTuple):
     outputs: tuple[View, ...]
     inputs: tuple[Operand, ...]
     steps: tuple[Step, ...] = ()  # only in a `fused` op
+    kernel: RowKernel | None = None  # only in a `rows` op
 
     def views(self) -> Iterator[View]:
         yield from self.outputs

@@ -196,6 +196,15 @@ def _adam(op: Op, parameter: Array, gradient: Array, mean: Array, square: Array,
     gradient.fill(0)
 
 
+def _rows(op: Op, *tables: Array) -> None:
+    from minitensor.backends.cpu.row_kernels import host_function  # it is compiled on every backend
+
+    assert op.kernel
+    function = host_function(op.kernel)
+    for rows in zip(*tables, strict=True):
+        function(*[row.ctypes.data for row in rows])
+
+
 _KERNELS: dict[str, Callable[..., None]] = {
     "map": _map,
     "matmul": _matmul,
@@ -209,6 +218,7 @@ _KERNELS: dict[str, Callable[..., None]] = {
     "random": _random,
     "sgd": _sgd,
     "adam": _adam,
+    "rows": _rows,
 }
 
 

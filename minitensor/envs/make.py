@@ -115,9 +115,7 @@ def tensor_env(env: Any) -> tuple[TensorEnv, int | None] | None:
         if type(env) is TimeLimit:
             limits.append(env._max_episode_steps)  # noqa: SLF001 - public only in a spec, which it may lack
         env = env.env
-    if not isinstance(env, TensorEnv):
-        return None
-    if type(env).step is not TensorEnv.step or type(env).reset is not TensorEnv.reset:
+    if not (isinstance(env, TensorEnv) and env.can_be_recorded()):
         return None
     return env, min(limits, default=None)
 
@@ -178,6 +176,11 @@ def is_atari_id(env_id: str) -> bool:
     if spec := gymnasium.registry.get(env_id):
         return str(spec.entry_point).startswith("ale_py.")
     return bool(re.fullmatch(r"ALE/.*|\w+(NoFrameskip|Deterministic)-v[04]", env_id))
+
+
+def is_atari(env: AnyEnv) -> bool:
+    """Whether it is a game on ALE or on our own emulator."""
+    return is_atari_id(id_of(env)) or type(env.unwrapped).__module__ == "minitensor.tasks.atari"
 
 
 def _remote(address: str, **arguments: Any) -> AnyEnv:

@@ -41,7 +41,7 @@ def has_masks(env: make.AnyEnv) -> bool:
     if own_width == width or mask_method(env):
         return True
     info: Mapping[str, Any] = {}
-    if not (own_width or make.tensor_env(env) or make.is_atari_id(make.id_of(env))):
+    if not (own_width or make.tensor_env(env) or make.is_atari(env)):
         copies = as_copies(env)
         copies.reset(dict.fromkeys(range(len(copies.observations)), 0))
         info = copies.infos[0] or {}

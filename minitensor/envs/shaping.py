@@ -18,13 +18,6 @@ class Shaping:
         self._lives: dict[int, int] = {}  # of each copy, after its latest step
         self._have_died: set[int] = set()  # the copies whose latest step lost a life
 
-    def check_is_idle(self, env_name: str) -> None:
-        if self._clip_rewards or self.needs_infos:
-            raise ValueError(
-                f"{env_name} steps inside the recorded program, so clip_rewards and end_at_life_loss do not "
-                "apply to it"
-            )
-
     def apply(self, steps: Steps) -> Steps:
         """In place. Observations are left alone, so a stack of frames goes on across a lost life."""
         if self._clip_rewards:

@@ -22,7 +22,7 @@ STEPS_BEFORE_GIVING_UP = 1000
 
 def can_stall(env: make.AnyEnv) -> bool:
     """Whether it is a single Atari game that is seen through its screen."""
-    is_atari = not make.is_vector(env) and make.is_atari_id(make.id_of(env))
+    is_atari = not make.is_vector(env) and make.is_atari(env)
     return is_atari and len(env.observation_space.shape or ()) > 1
 
 

@@ -191,7 +191,7 @@ def _seeding(env: Env) -> Iterator[Finding]:
         pairs = itertools.zip_longest(first, again)
         step = next(number for number, (once, twice) in enumerate(pairs) if once != twice)
         yield Finding("problem", f"the same seed and actions gave a different step {step}. {_HOW_TO_SEED}")
-    elif make.is_atari_id(make.id_of(env)):  # its no-ops and sticky actions need not show in the first frame
+    elif make.is_atari(env):  # its no-ops and sticky actions need not show in the first frame
         yield Finding("ok", "a seed and the actions decide a game")
     elif (
         not game_in(env) and other[0] == first[0] and all(trace(seed)[0] == first[0] for seed in range(3, 8))

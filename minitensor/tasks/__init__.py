@@ -1,12 +1,16 @@
 """Environments in Tensor code, which training steps inside the recorded program.
 
-Importing this registers the built-in ones with Gymnasium, as minitensor/CartPole-v0 and so on.
+Importing this registers the built-in ones with Gymnasium, as minitensor/CartPole-v0, minitensor/Pong-v0
+and so on.
 """
 
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 
+from minitensor.atari.games import GAMES
 from minitensor.tasks.cart_pole import CartPole
 from minitensor.tasks.copies import State, TensorCopies
 from minitensor.tasks.grid_world import GridWorld
@@ -40,3 +44,26 @@ for _name, _kind in _BUILT_IN.items():
         max_episode_steps=_kind.max_episode_steps,
         kwargs={"task": _name},
     )
+
+
+def _make_game(game: str, **arguments: Any) -> TensorEnv:
+    if game not in GAMES:
+        raise ValueError(
+            f"minitensor's emulator is not verified on {game}: use ALE/{game}-v5. "
+            f"The verified games are {', '.join(GAMES)}"
+        )
+    from minitensor.tasks.atari import Atari  # here, so that other tasks do not wait for Numba
+
+    return Atari(game, **arguments)
+
+
+def _games_of_ale() -> set[str]:
+    """From the names of ale-py's cartridges, without importing it."""
+    spec = find_spec("ale_py")
+    cartridges = Path(spec.origin).parent.glob("roms/*.bin") if spec and spec.origin else ()
+    return {path.stem.title().replace("_", "") for path in cartridges}
+
+
+# The games that are not verified have ids too, so that asking for one gets an explanation.
+for _name in sorted(GAMES.keys() | _games_of_ale()):
+    gymnasium.register(f"minitensor/{_name}-v0", f"{__name__}:_make_game", kwargs={"game": _name})

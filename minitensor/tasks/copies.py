@@ -26,6 +26,7 @@ class Rules(Protocol):
     def advance(self, state: State, action: Tensor) -> tuple[State, Any, Any]: ...
     def observe(self, state: State) -> Any: ...
     def success(self, state: State) -> Tensor | None: ...
+    def restart_in_place(self, state: State, ended: Tensor) -> bool: ...
 
 
 class Outcome(NamedTuple):
@@ -93,6 +94,15 @@ class TensorCopies:
         with self._drawing():
             return self._checked("start", self._env.start(self.count))
 
+    def _restarted(self, state: State, ended: Tensor) -> State:
+        with self._drawing():
+            if self._env.restart_in_place(state, ended):
+                return state
+        return tuple(
+            where(ended.reshape(-1, *[1] * (part.ndim - 1)), start, part)
+            for part, start in zip(state, self._starts(), strict=True)
+        )
+
     def _unaliased(self, value: Any) -> Any:
         """With a copy of whatever lies in the state's memory, which is about to be overwritten."""
         if isinstance(value, Mapping):
@@ -141,14 +151,12 @@ class TensorCopies:
         if resets:
             ended = terminated | truncated
             lengths = where(ended, 0, lengths)
-            state = tuple(
-                where(ended.reshape(-1, *[1] * (part.ndim - 1)), start, part)
-                for part, start in zip(state, self._starts(), strict=True)
-            )
+            state = self._restarted(state, ended)
         else:
             state = self._unaliased(state)  # one part may be another's old value
         for kept, part in zip(self.state, state, strict=True):
-            kept[...] = part
+            if part is not kept:
+                kept[...] = part
         self._lengths[...] = lengths
         return Outcome(observation, reward, terminated, truncated, success)
 

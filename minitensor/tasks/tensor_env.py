@@ -63,6 +63,21 @@ class TensorEnv(gymnasium.Env[Any, Any]):
         """Optionally, whether each copy has succeeded, (count,)."""
         return None
 
+    def lives(self, state: State) -> Tensor | None:
+        """Optionally, each copy's lives, (count,), for the setting `end_at_life_loss`."""
+        return None
+
+    def restart_in_place(self, state: State, ended: Tensor) -> bool:
+        """Optionally, start anew in the copies that have `ended`, and return True.
+
+        Otherwise `start` is called for every copy at every step, which is slow if a state is large.
+        """
+        return False
+
+    def can_be_recorded(self) -> bool:
+        """Whether training may run the Tensor code in place of `reset` and `step`."""
+        return type(self).step is TensorEnv.step and type(self).reset is TensorEnv.reset
+
     # Gymnasium's interface is one copy, on the host.
 
     def reset(self, *, seed: int | None = None, options: Mapping[str, Any] | None = None) -> tuple[Any, Any]:

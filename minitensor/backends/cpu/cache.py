@@ -14,15 +14,16 @@ from typing import Any
 import numba
 
 
-def default_folder() -> Path | None:
+def default_folder(package: Path | None = None) -> Path | None:
     """A folder named after the kernels' sources, or None if none can be written.
 
+    The sources are in `package`, or else beside this file.
     Numba notices a change to a cached function's own file, but not to a helper in another.
     """
     here = Path(__file__).parent
     digest = hashlib.sha256(numba.__version__.encode())
-    constants = [here.parent / f"{name}.py" for name in ("dtypes", "encoding", "limits", "ops")]
-    for source in sorted([*here.glob("*.py"), *constants]):
+    shared = ("dtypes", "encoding", "limits", "ops", "portable", "cuda/row_kernels")
+    for source in sorted([*(package or here).glob("*.py"), *(here.parent / f"{name}.py" for name in shared)]):
         digest.update(source.read_bytes())
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     for root in (numba.config.CACHE_DIR or user_cache, here / "__pycache__"):

@@ -6,6 +6,7 @@ import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import llvmlite.binding as llvm
@@ -57,9 +58,14 @@ def _symbol(function: Callable[..., Any]) -> str:
     return f"minitensor_{function.__name__}"
 
 
-def compile_all(functions: Sequence[tuple[Callable[..., Any], Any]], name: str) -> dict[str, Any]:
-    """C-callable forms of (function, signature) pairs by name, from the disk cache where it has them."""
-    folder = default_folder()
+def compile_all(
+    functions: Sequence[tuple[Callable[..., Any], Any]], name: str, package: Path | None = None
+) -> dict[str, Any]:
+    """C-callable forms of (function, signature) pairs by name, from the disk cache where it has them.
+
+    `package` is the folder of their sources, if it is not this one.
+    """
+    folder = default_folder(package)
     cache = KernelCache(folder)
     later = f"Later runs load them from {folder}" if folder else "Set NUMBA_CACHE_DIR to keep them"
     announcer = _Announcer(f"minitensor: compiling the {name} kernels (up to 30 s). {later}.")

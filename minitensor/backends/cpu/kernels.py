@@ -30,6 +30,7 @@ from minitensor.backends.cpu import (
     optimisers,
     pooling,
     reduction,
+    row_kernels,
     rows,
 )
 from minitensor.backends.dtypes import Array
@@ -51,26 +52,25 @@ _IMAGE_KERNELS = (
     *(convolution.conv_float32, convolution.conv_float64, pooling.pool_float32, pooling.pool_float64),
     *(distinct.distinct, lookup.lookup),
 )
-_IMAGE_KINDS = ("conv", "pool", "distinct", "lookup")
+# Many users never need these sets, so each is compiled only when an op of one of its kinds appears.
+_LATER_SETS = {"image": _IMAGE_KERNELS, "row": (row_kernels.rows,)}
+_SET_OF_KIND = dict.fromkeys(("conv", "pool", "distinct", "lookup"), "image") | {"rows": "row"}
 _LOOPS = (loops.replay, loops.run_job, loops.run_worker)
 _loading = threading.Lock()
 
 
 @functools.cache
-def _compile(for_images: bool) -> dict[str, Any]:
-    """Compile many kernels at once, so that the user waits once and not at each new kind of step.
-
-    Those for images are a second set, since many users never need them.
-    """
-    if for_images:
-        return _compile(False) | jit.compile_all([(kernel, _KERNEL) for kernel in _IMAGE_KERNELS], "image")
+def _compile(name: str) -> dict[str, Any]:
+    """Compile many kernels at once, so that the user waits once and not at each new kind of step."""
+    if name in _LATER_SETS:
+        return _compile("CPU") | jit.compile_all([(kernel, _KERNEL) for kernel in _LATER_SETS[name]], name)
     functions = [(loop, _LOOP) for loop in _LOOPS] + [(kernel, _KERNEL) for kernel in _KERNELS]
-    return jit.compile_all([*jit.SHARED, *functions], "CPU")
+    return jit.compile_all([*jit.SHARED, *functions], name)
 
 
-def _compiled(for_images: bool = False) -> dict[str, Any]:
+def _compiled(name: str = "CPU") -> dict[str, Any]:
     with _loading:
-        return _compile(for_images)
+        return _compile(name)
 
 
 @functools.cache
@@ -81,9 +81,9 @@ def loop(name: str) -> Callable[[int, int, int, int], int]:
 
 def instructions(ops: Sequence[Op]) -> Array:
     """The ops, encoded for these kernels."""
-    compiled = _compiled(for_images=any(op.kind in _IMAGE_KINDS for op in ops))
 
     def kernel_of(op: Op) -> int:
+        compiled = _compiled(_SET_OF_KIND.get(op.kind, "CPU"))
         return int((compiled.get(op.kind) or compiled[f"{op.kind}_{op.dtype}"]).address)
 
     def address_of(memory: Array) -> int:
@@ -96,6 +96,8 @@ def instructions(ops: Sequence[Op]) -> Array:
         if op.kind == "fused":
             words = generated.instruction(op)
             table[at : at + 1].view(np.int64)[: len(words)] = words
+        elif op.kernel:
+            table["function"][at] = row_kernels.address_of(op.kernel)
     return table
 
 

@@ -23,7 +23,7 @@ from minitensor.backends.ops import CAN_FAIL, Op, Operand, writes_state
 
 _MIN_ROWS = 8  # more than a thin product has, so that a piece takes the same loop as the whole
 _MAX_IMBALANCE = 1.15  # a longest piece within this factor of an equal share is fair enough
-_BY_PARTS = ("distinct", "lookup")  # each operand's first axis is a part of the batch
+_BY_PARTS = ("distinct", "lookup", "rows")  # each operand's first axis is a part of the batch
 _ELEMENT_COST = {
     "distinct": 2,
     "lookup": 20,
@@ -89,6 +89,8 @@ def shareable_work(ops: Sequence[Op]) -> int:
         if op.kind in ("matmul", "conv") and isinstance(a := op.inputs[0], View):
             terms = a.shape[1:] if op.kind == "matmul" else a.shape[4:]
             work += op.outputs[0].size * math.prod(terms)
+        elif op.kernel:
+            work += op.outputs[0].shape[0] * op.kernel.cost
         elif op.kind == "fused":
             costs = (_STEP_COST.get(step.function, 1) for step in op.steps if not step.per_row)
             work += op.outputs[0].size * sum(costs)

@@ -208,3 +208,10 @@ def call(emit: Emitter, address: Any, *values: Any) -> Any:
     """Call the C function at `address`."""
     function = ir.FunctionType(emit.result, [value.type for value in values])
     return emit.ir.call(emit.ir.inttoptr(address, function.as_pointer()), values)
+
+
+@primitive(lambda address, first, second, third, fourth: types.none)
+def call_on_records(emit: Emitter, address: Any, *records: Any) -> None:
+    """Call the C function at `address`, which takes the addresses of records and returns nothing."""
+    function = ir.FunctionType(ir.VoidType(), [record.type for record in records])
+    emit.ir.call(emit.ir.inttoptr(address, function.as_pointer()), records)

@@ -71,6 +71,14 @@ def _working_cupy() -> Any:
     return cupy
 
 
+def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
+    """Machine code. The driver could make it too, but refuses PTX from a toolkit newer than itself."""
+    from cuda.core import Program, ProgramOptions
+
+    major, minor = capability
+    return bytes(Program(ptx, "ptx", ProgramOptions(arch=f"sm_{major}{minor}")).compile("cubin").code)
+
+
 class Device:
     """The current GPU, with one stream of our own."""
 
@@ -149,6 +157,12 @@ class Device:
                 f"and cuda13 extras do. CuPy said: {error}"
             ) from error
         return module
+
+    def load(self, ptx: str, name: str) -> Any:
+        """A module with the one kernel of that name."""
+        module = self._cupy.cuda.Module()
+        module.load(assemble(ptx, self.properties.capability))
+        return {name: module.get_function(name)}
 
     def blocks_that_fit(self, module: Any, name: str, threads: int) -> int:
         """On one multiprocessor, at once."""

@@ -18,6 +18,7 @@ from minitensor.backends.cuda.source import KINDS, THIN, TILE, WARP
 from minitensor.backends.dtypes import Array
 from minitensor.backends.memory import Buffer, View
 from minitensor.backends.ops import Op
+from minitensor.backends.row_kernel import RowKernel
 
 TASK = np.dtype([("instruction", np.int64), ("part", np.int32), ("parts", np.int32)])  # `struct Task`
 
@@ -85,7 +86,9 @@ def _pool_parts(op: Op, threads: int) -> int:
 def parts_of(op: Op, threads: int) -> int:
     """How many blocks to give an op. This decides its speed, never its result."""
     out = op.outputs[0]
-    if op.kind in ("map", "sgd", "adam"):
+    if op.kernel:  # it has a launch of its own
+        parts = 0
+    elif op.kind in ("map", "sgd", "adam"):
         parts = _elementwise_parts(out.size, threads)
     elif op.kind == "matmul":
         parts = _matmul_parts(op, threads)
@@ -118,9 +121,16 @@ def _tasks(parts_of_each_op: Sequence[int], instructions_address: int) -> Array:
     return tasks
 
 
+class RowLaunch(NamedTuple):
+    kernel: RowKernel
+    instruction: int  # an address
+    rows: int
+
+
 class Stage(NamedTuple):
     address: int  # of its first task
     tasks: int
+    row_launches: list[RowLaunch]
 
 
 class Plan:
@@ -144,7 +154,14 @@ class Plan:
         header = np.array([len(stages), tasks_address, *first_tasks], np.int64)
         tasks = _tasks([count for stage in parts for count in stage], tasks_address + tasks_bytes)
         self.content = np.frombuffer(header.tobytes() + tasks.tobytes() + instructions.tobytes(), np.uint8)
-        self.stages = [
-            Stage(tasks_address + start * TASK.itemsize, stop - start)
-            for start, stop in pairwise(first_tasks)
-        ]
+
+        self.stages = []
+        instruction = tasks_address + tasks_bytes
+        for stage, (start, stop) in zip(stages, pairwise(first_tasks), strict=True):
+            row_launches = []
+            for op in stage:
+                if op.kernel:
+                    row_launches.append(RowLaunch(op.kernel, instruction, op.outputs[0].shape[0]))
+                instruction += encoding.INSTRUCTION.itemsize
+            self.stages.append(Stage(tasks_address + start * TASK.itemsize, stop - start, row_launches))
+        self.row_kernels = {op.kernel for op in ops if op.kernel}

@@ -58,6 +58,8 @@ class Resident(Launches):
 
     def run(self, plan: Plan, repeats: int) -> None:
         """Returns at once, unless the queue is full."""
+        if plan.row_kernels:
+            raise RuntimeError("the persistent executor cannot launch the emulator's kernels: use 'graph'")
         number = int(self._queue[_SUBMITTED])
         self._run_until(completed=number + 1 - QUEUE_LENGTH)  # then this job's slot is free
         self._jobs[number % QUEUE_LENGTH] = plan.block.address, repeats

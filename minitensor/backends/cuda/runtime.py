@@ -20,6 +20,7 @@ from minitensor.backends.cuda.source import DEFAULT_THREADS, THREAD_COUNTS, kern
 from minitensor.backends.dtypes import INT64, UINT8, Array, DType
 from minitensor.backends.memory import Buffer, Shape, View, row_major_strides
 from minitensor.backends.ops import Op
+from minitensor.backends.row_kernel import RowKernel
 from minitensor.checks import unknown
 
 EXECUTORS = ("graph", "persistent", "eager")
@@ -68,6 +69,7 @@ class Runtime:
         self.threads = DEFAULT_THREADS
         self._executor: Launches | None = None
         self._modules: dict[int, Any] = {}  # by threads per block
+        self._row_modules: dict[RowKernel, Any] = {}
         self._cached_plans: dict[Hashable, Plan] = {}  # of single ops
         self._staged: list[Block] = []  # held until the work that uses them has run
         self._staged_bytes = 0
@@ -98,7 +100,8 @@ class Runtime:
         threads = int(threads)
         if threads not in self._modules:
             self._modules[threads] = self.device.compile(kernel_source(threads))
-        kernels = Kernels(self.device, self._modules[threads], threads, self._fault_block.address)
+        module = self._modules[threads]
+        kernels = Kernels(self.device, module, threads, self._fault_block.address, self._row_modules)
         self.threads = threads
         self._executor = Graphs(kernels) if executor == "graph" else Launches(kernels)
         if executor == "persistent":
@@ -144,12 +147,28 @@ class Runtime:
         self._executor.run_once(plan)
         self._wait_if_needed()
 
+    def _new_plan(self, program: Sequence[Op], memory_kind: str) -> Plan:
+        plan = Plan(program, self.threads, functools.partial(self.pool.allocate, memory_kind))
+        for kernel in plan.row_kernels - self._row_modules.keys():
+            from minitensor.backends.cuda.row_kernels import ptx_of  # Numba takes long to load
+
+            ptx = ptx_of(kernel, self.device.properties.capability)
+            self.close()  # loading waits for every kernel to end
+            self._row_modules[kernel] = self.device.load(ptx, "run_rows")
+        return plan
+
     def _plan_of(self, op: Op) -> Plan:
         """A loop gets the same addresses from the pool each time round, so its plans are worth keeping."""
-        key = self.threads, op.kind, op.function, op.dtype, *map(_cache_key, op.outputs + op.inputs)
+        key = (
+            self.threads,
+            op.kind,
+            op.kernel or op.function,
+            op.dtype,
+            *map(_cache_key, op.outputs + op.inputs),
+        )
         plan = self._cached_plans.get(key)
         if plan is None:
-            plan = Plan([op], self.threads, functools.partial(self.pool.allocate, "staging"))
+            plan = self._new_plan([op], "staging")
             np.asarray(plan.block)[:] = plan.content
             if len(self._cached_plans) == _MAX_CACHED_PLANS:
                 oldest = next(iter(self._cached_plans))
@@ -159,7 +178,7 @@ class Runtime:
 
     def prepare(self, program: Sequence[Op]) -> Plan:
         """A plan in device memory, to be run many times."""
-        plan = Plan(program, self.threads, functools.partial(self.pool.allocate, "device"))
+        plan = self._new_plan(program, "device")
         self.upload(view_of(plan.block, plan.content.shape, UINT8), plan.content)
         return plan
 

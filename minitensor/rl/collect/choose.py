@@ -54,12 +54,11 @@ def collecting(
     most_turns = _most_turns(settings, round_steps, collects_ahead)
     shaping = Shaping(settings.clip_rewards, settings.end_at_life_loss)
     if isinstance(actor, Actor) and is_recorded(actor, schema, factory.env):
-        shaping.check_is_idle(make.id_of(factory.env))
         if settings.log_info:
             raise ValueError(
                 f"{make.id_of(factory.env)} steps inside the recorded program, and has no infos to log"
             )
-        yield RecordedCollector(actor, schema, factory.env, envs, settings.seed, most_turns)
+        yield RecordedCollector(actor, schema, factory.env, settings, most_turns)
         return
 
     seeds = construction_seeds(settings.seed, envs)

@@ -11,10 +11,11 @@ import numpy as np
 from minitensor import state
 from minitensor.backends import selection
 from minitensor.capture import Captured
+from minitensor.config.run import RunSettings
 from minitensor.envs import make
 from minitensor.envs.changes import EnvChange
 from minitensor.envs.outcome import Tally
-from minitensor.functions import empty, maximum, ones, where, zeros
+from minitensor.functions import empty, maximum, ones, sign, where, zeros
 from minitensor.rl.actor import Actor
 from minitensor.rl.collect.collector import Collector
 from minitensor.spaces.plain_actions import EMPTY_MASK
@@ -29,7 +30,7 @@ class RecordedCollector(Collector):
     shares_env = True
 
     def __init__(
-        self, actor: Actor, schema: Schema, env: make.AnyEnv, envs: int, seed: int, most_turns: int
+        self, actor: Actor, schema: Schema, env: make.AnyEnv, settings: RunSettings, most_turns: int
     ) -> None:
         super().__init__(schema)
         found = make.tensor_env(env)
@@ -37,8 +38,13 @@ class RecordedCollector(Collector):
         rules, time_limit = found
         self._actor = actor
         self._env = env
+        self._rules = rules
+        self._settings = settings
+        envs = settings.envs
         with selection.using(actor.backend):
-            self._copies = TensorCopies(rules, envs, seed, limit=time_limit)
+            self._copies = TensorCopies(rules, envs, settings.seed, limit=time_limit)
+            if settings.end_at_life_loss:
+                self._lives()
             self._reports_success = rules.success(self._copies.state) is not None
             self._round = schema.allocate(most_turns, envs, make=empty)
             self._turn = zeros((), "int64")
@@ -64,6 +70,12 @@ class RecordedCollector(Collector):
             vectors[:, layout.memory] = memory
         return vectors
 
+    def _lives(self) -> Tensor:
+        lives = self._rules.lives(self._copies.state)
+        if lives is None:
+            raise ValueError(f"end_at_life_loss needs lives, and {make.id_of(self._env)} defines no lives()")
+        return lives.copy()
+
     def _take_turn(self, epsilon: float | None) -> None:
         schema = self.schema
         count = self._copies.count
@@ -79,12 +91,19 @@ class RecordedCollector(Collector):
         steps.together(schema.actor_fields)[...] = chosen[:, :memory_start]
         next_memory = chosen[:, memory_start:]
 
+        lives_before = self._lives() if self._settings.end_at_life_loss else None
         outcome = self._copies.step(schema.actions.decode_tensor(chosen[:, : schema.actions.width]))
+        ended = outcome.terminated | outcome.truncated
         steps["next_observation"] = self._encoded(outcome.observation, next_memory)
         if images:
             steps["next_pixels"] = images.encode_tensor(outcome.observation, count)
-        steps["reward"] = outcome.reward
-        steps["terminated"] = outcome.terminated
+        # The learner's rewards and endings are shaped as in shaping.py. The tallies count the true ones.
+        steps["reward"] = sign(outcome.reward) if self._settings.clip_rewards else outcome.reward
+        terminated = outcome.terminated
+        if lives_before is not None:
+            lives = self._lives()
+            terminated = terminated | (lives > 0) & (lives < lives_before) & ~ended
+        steps["terminated"] = terminated
         steps["truncated"] = outcome.truncated
         steps["success"] = UNKNOWN if outcome.success is None else outcome.success
         steps["begins"] = self._begins
@@ -101,12 +120,12 @@ class RecordedCollector(Collector):
         if schema.observations.additions.mask and (choices := schema.actions.choices):
             self._has_empty_mask |= choices.is_empty(observation[:, schema.observations.mask]).any()
         self._returns += outcome.reward
-        finished_returns = self._returns * self._begins
+        finished_returns = self._returns * ended
         self._returns -= finished_returns
-        self._tallies[0] += self._begins
+        self._tallies[0] += ended
         self._tallies[1] += finished_returns
         if outcome.success is not None:
-            self._tallies[2] += self._begins * outcome.success
+            self._tallies[2] += ended & outcome.success
 
     def take(self, most: int) -> Steps:
         if self._handed_out == self._made:
