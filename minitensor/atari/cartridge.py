@@ -6,6 +6,8 @@ selects that bank. These are Atari's schemes F8, F6 and F4.
 
 from __future__ import annotations
 
+import struct
+
 import numpy as np
 
 from minitensor.atari.opcodes import decode
@@ -22,7 +24,7 @@ CARTRIDGE = np.dtype(
         ("first_hotspot", np.int64),
         ("first_bank", np.int64),
         ("rom", np.uint8, _MOST_BYTES),
-        ("instructions", np.int64, _MOST_BYTES),  # what is decoded at each byte, which saves doing it again
+        ("instructions", np.uint32, _MOST_BYTES),  # what is decoded at each byte, which saves doing it again
     ],
     align=True,
 )
@@ -40,8 +42,8 @@ def insert(cartridge: Record, rom: bytes) -> None:
     cartridge.rom[: len(rom)] = np.frombuffer(rom, np.uint8)
     padded = rom + bytes(4)
     for at in range(len(rom)):
-        opcode, low, high, *following = padded[at : at + 5]
-        cartridge.instructions[at] = decode(opcode, low, high, int.from_bytes(following, "little"))
+        opcode, word, following = struct.unpack_from("<BHH", padded, at)
+        cartridge.instructions[at] = decode(opcode, word, following)
 
 
 @inlined

@@ -8,7 +8,7 @@ from minitensor.atari import controls, cpu, picture, scoring, stack
 from minitensor.atari.cartridge import CARTRIDGE
 from minitensor.atari.riot import RIOT
 from minitensor.atari.tia import CLOCKS_PER_CYCLE, LINE_CYCLES, TIA
-from minitensor.backends.portable import Record, inlined
+from minitensor.backends.portable import Record, inlined, unsigned
 from minitensor.backends.row_kernel import RowKernel
 
 SHOWS_NOTHING, SHOWS_SCREEN, SHOWS_STACK = range(3)
@@ -73,7 +73,10 @@ def _step(console: Record, result: Record, action: Record, game: Record) -> None
         result.reward += scoring.update(console, game.rules)
     result.is_over = console.standing.is_over
     if game.shows == SHOWS_STACK:
-        stack.push(console.stack, console.tia.picture.screens.pixels, game.in_colour)
+        screens = console.tia.picture.screens.pixels
+        latest = console.tia.picture.screen
+        earlier = latest ^ unsigned(game.frameskip > 1)  # a step of one frame has nothing to pool
+        stack.push(console.stack, (screens[latest], screens[earlier]), game.in_colour)
 
 
 STEP = RowKernel(_step, changes=(CONSOLE, RESULT), reads=(ACTION, GAME), cost=2**22)

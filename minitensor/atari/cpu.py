@@ -10,7 +10,8 @@ import numpy as np
 from minitensor.atari import bus, riot
 from minitensor.atari import opcodes as op
 from minitensor.atari.cartridge import BANK_BYTES
-from minitensor.backends.portable import Record, inlined, out_of_line, portable, signed
+from minitensor.atari.tia import WSYNC
+from minitensor.backends.portable import Record, inlined, out_of_line, portable, signed, specialised
 
 RESET_VECTOR = 0xFFFC
 _BREAK_VECTOR = 0xFFFE
@@ -165,8 +166,14 @@ def _modified(cpu: Record, mode: int, value: int) -> tuple[int, int]:
 @portable
 def _fetch_from_ram(console: Record, game: Record, pc: int) -> int:
     out_of_line()
-    operand = _word(console, game, pc + 1)
-    return op.decode(bus.peek(console, game, pc), operand & 0xFF, operand >> 8, 0)
+    return op.decode(bus.peek(console, game, pc), _word(console, game, pc + 1), 0)
+
+
+@inlined
+def _fetch(console: Record, game: Record, pc: int) -> int:
+    if pc & bus.CARTRIDGE_LINE:
+        return signed(game.cartridge.instructions[signed(console.bank_start) + (pc & (BANK_BYTES - 1))])
+    return _fetch_from_ram(console, game, pc)
 
 
 @inlined
@@ -183,9 +190,13 @@ def _branch(is_taken: bool, pc: int, offset: int, cycle: int) -> tuple[int, int]
 
 
 @inlined
-def _indexed_address(console: Record, game: Record, mode: int, operand: int) -> tuple[int, int]:
+def _address(console: Record, game: Record, mode: int, operand: int) -> tuple[int, int]:
     """The address before the index is added, and after."""
     cpu = console.cpu
+    if mode == op.RAM:  # the compiler can then tell which chip it is
+        return operand, operand | 0x80
+    if mode == op.WAIT_FOR_LINE:
+        return operand, WSYNC
     if mode == op.INDIRECT_Y:
         base = _word(console, game, operand)
         return base, base + cpu.y
@@ -216,7 +227,7 @@ def _last_byte(console: Record, mode: int, length: int, base: int) -> int:
     if mode == op.STACK:  # a pull first reads the free byte below the stack
         below = (base - 1) & 0xFF
         return signed(console.riot.ram[below & 0x7F]) if op.is_ram(below) else _PULL_OPCODE
-    return base if length == 2 and mode < op.INDIRECT else base >> 8
+    return base >> 8 if length == 3 or mode >= op.INDIRECT else base
 
 
 @inlined
@@ -228,212 +239,206 @@ def _idle_turns(console: Record, pc: int, cycle: int) -> tuple[int, int]:
     return max(riot.cycles_above_zero(console.riot, cycle), 0) // turn_cycles, turn_cycles
 
 
+@inlined
+def _execute(
+    form: int, console: Record, game: Record, word: int, pc: int, cycle: int, instructions_left: int
+) -> tuple[int, int, int]:
+    """One instruction, whose opcode is followed by `word`. Returns the last three arguments, updated."""
+    cpu = console.cpu
+    length, cycles, mode, operation = op.fields(form)
+    operand = word if length == 3 else word & 0xFF
+    pc += length
+    cycle += cycles
+
+    # Find the address, and read the value there.
+    base, address = _address(console, game, mode, operand)
+    if mode == op.WAIT_FOR_TIMER:
+        turns, turn_cycles = _idle_turns(console, pc, cycle)
+        turns = min(turns, instructions_left // 2)
+        instructions_left -= 2 * turns
+        cycle += turns * turn_cycles
+    if mode == op.IMMEDIATE or operation >= op.STA:
+        value = operand
+    elif mode == op.ACCUMULATOR:
+        value = cpu.a
+    else:
+        if operation < op.ASL:  # an operation that also writes always takes the extra cycle
+            cycle += _crosses_page(base, address)
+        value = bus.read(console, game, address, cycle, _last_byte(console, mode, length, base))
+
+    # Execute. An operation that writes leaves its bytes in `value`, the first lowest.
+    writes = 0
+
+    # Loads and stores.
+    if operation == op.LDA:
+        cpu.a = _result(cpu, value)
+    elif operation == op.LDX:
+        cpu.x = _result(cpu, value)
+    elif operation == op.LDY:
+        cpu.y = _result(cpu, value)
+    elif operation == op.STA:
+        value, writes = cpu.a, 1
+    elif operation == op.STX:
+        value, writes = cpu.x, 1
+    elif operation == op.STY:
+        value, writes = cpu.y, 1
+
+    # Arithmetic and logic.
+    elif operation == op.ADC:
+        if cpu.decimal:
+            _add_decimal(cpu, value)
+        else:
+            _add(cpu, value)
+    elif operation == op.SBC:
+        if cpu.decimal:
+            _subtract_decimal(cpu, value)
+        else:
+            _add(cpu, value ^ 0xFF)
+    elif operation == op.AND:
+        cpu.a = _result(cpu, cpu.a & value)
+    elif operation == op.ORA:
+        cpu.a = _result(cpu, cpu.a | value)
+    elif operation == op.EOR:
+        cpu.a = _result(cpu, cpu.a ^ value)
+    elif operation == op.CMP:
+        _compare(cpu, cpu.a, value)
+    elif operation == op.CPX:
+        _compare(cpu, cpu.x, value)
+    elif operation == op.CPY:
+        _compare(cpu, cpu.y, value)
+    elif operation == op.BIT:
+        cpu.negative = value
+        cpu.overflow = value >> 6 & 1
+        cpu.nonzero = cpu.a & value
+
+    # Shifts and increments.
+    elif operation == op.ASL:
+        cpu.carry = value >> 7
+        value, writes = _modified(cpu, mode, value << 1)
+    elif operation == op.LSR:
+        cpu.carry = value & 1
+        value, writes = _modified(cpu, mode, value >> 1)
+    elif operation == op.ROL:
+        value = value << 1 | cpu.carry
+        cpu.carry = value >> 8
+        value, writes = _modified(cpu, mode, value)
+    elif operation == op.ROR:
+        value |= cpu.carry << 8
+        cpu.carry = value & 1
+        value, writes = _modified(cpu, mode, value >> 1)
+    elif operation == op.INC:
+        value, writes = _modified(cpu, mode, value + 1)
+    elif operation == op.DEC:
+        value, writes = _modified(cpu, mode, value - 1)
+    elif operation == op.INX:
+        cpu.x = _result(cpu, cpu.x + 1)
+    elif operation == op.INY:
+        cpu.y = _result(cpu, cpu.y + 1)
+    elif operation == op.DEX:
+        cpu.x = _result(cpu, cpu.x - 1)
+    elif operation == op.DEY:
+        cpu.y = _result(cpu, cpu.y - 1)
+
+    # Transfers.
+    elif operation == op.TAX:
+        cpu.x = _result(cpu, cpu.a)
+    elif operation == op.TAY:
+        cpu.y = _result(cpu, cpu.a)
+    elif operation == op.TXA:
+        cpu.a = _result(cpu, cpu.x)
+    elif operation == op.TYA:
+        cpu.a = _result(cpu, cpu.y)
+    elif operation == op.TSX:
+        cpu.x = _result(cpu, cpu.sp)
+    elif operation == op.TXS:
+        cpu.sp = cpu.x
+
+    # Flags.
+    elif operation == op.CLC:
+        cpu.carry = 0
+    elif operation == op.SEC:
+        cpu.carry = 1
+    elif operation == op.CLI:
+        cpu.interrupt = 0
+    elif operation == op.SEI:
+        cpu.interrupt = 1
+    elif operation == op.CLV:
+        cpu.overflow = 0
+    elif operation == op.CLD:
+        cpu.decimal = 0
+    elif operation == op.SED:
+        cpu.decimal = 1
+
+    # Branches and jumps.
+    elif operation == op.BPL:
+        pc, cycle = _branch(not cpu.negative & 0x80, pc, operand, cycle)
+    elif operation == op.BMI:
+        pc, cycle = _branch(cpu.negative & 0x80 != 0, pc, operand, cycle)
+    elif operation == op.BVC:
+        pc, cycle = _branch(cpu.overflow == 0, pc, operand, cycle)
+    elif operation == op.BVS:
+        pc, cycle = _branch(cpu.overflow != 0, pc, operand, cycle)
+    elif operation == op.BCC:
+        pc, cycle = _branch(cpu.carry == 0, pc, operand, cycle)
+    elif operation == op.BCS:
+        pc, cycle = _branch(cpu.carry != 0, pc, operand, cycle)
+    elif operation == op.BNE:
+        pc, cycle = _branch(cpu.nonzero != 0, pc, operand, cycle)
+    elif operation == op.BEQ:
+        pc, cycle = _branch(cpu.nonzero == 0, pc, operand, cycle)
+    elif operation == op.JMP:
+        pc = address
+    elif operation == op.JSR:
+        value = _high_byte_first(pc - 1)
+        pc = address
+        address, writes = _push(cpu, 2)
+    elif operation == op.RTS:
+        pc = _pull_word(console, game) + 1
+    elif operation == op.BRK:
+        value = _high_byte_first(pc) | _status(cpu) << 16
+        address, writes = _push(cpu, 3)
+        cpu.interrupt = 1
+        pc = _word(console, game, _BREAK_VECTOR)
+    elif operation == op.RTI:
+        _set_status(cpu, value)
+        pc = _pull_word(console, game)
+
+    # The stack. PLA is decoded as an LDA from it. NOP does nothing, and nor does JAM, whose length is 0.
+    elif operation == op.PHA:
+        value = cpu.a
+        address, writes = _push(cpu, 1)
+    elif operation == op.PHP:
+        value = _status(cpu)
+        address, writes = _push(cpu, 1)
+    elif operation == op.PLP:
+        _set_status(cpu, value)
+
+    # Write. Only the stack takes several bytes, and it grows downwards.
+    for _ in range(writes):
+        cycle = bus.write(console, game, address, value & 0xFF, cycle)
+        if mode != op.RAM and not console.tia.is_in_frame:
+            instructions_left = 0
+        address = _STACK_PAGE | (address - 1) & 0xFF
+        value >>= 8
+    return pc, cycle, instructions_left
+
+
+_execute_form = specialised(_execute, op.FORMS)
+
+
 @portable
 def run(console: Record, game: Record) -> None:
     """Run instructions until the frame ends."""
     out_of_line()
-    cpu = console.cpu
-    pc = cpu.pc
-    cycle = cpu.cycle
-    instructions_left = _MOST_INSTRUCTIONS
-    while instructions_left > 0:
-        instructions_left -= 1
-
-        # Fetch.
-        if pc & bus.CARTRIDGE_LINE:
-            instruction = game.cartridge.instructions[signed(console.bank_start) + (pc & (BANK_BYTES - 1))]
-        else:
-            instruction = _fetch_from_ram(console, game, pc)
-        length, cycles, mode, operation, operand = op.fields(instruction)
-        cycle += cycles
-
-        # Find the address, and read the value there. Where the length is a constant, the host's processor
-        # can go on to the next instruction before it has loaded this one.
-        address = operand
-        value = operand
-        if mode & op.IMMEDIATE:
-            pc += 2
-        elif mode & op.RAM:
-            pc += 2
-            value = signed(console.riot.ram[operand & 0x7F])
-        elif mode & op.IMPLIED:
-            pc += 1
-        elif mode == op.ACCUMULATOR:
-            pc += 1
-            value = cpu.a
-        elif mode == op.TIMER_LOOP:
-            pc += 3
-            turns, turn_cycles = _idle_turns(console, pc, cycle)
-            turns = min(turns, instructions_left // 2)
-            instructions_left -= 2 * turns
-            cycle += turns * turn_cycles
-            value = riot.read(console.riot, address, cycle)
-        else:
-            pc += length
-            base, address = _indexed_address(console, game, mode, operand)
-            if operation < op.STA:
-                if operation < op.ASL:  # an operation that also writes always takes the extra cycle
-                    cycle += _crosses_page(base, address)
-                value = bus.read(console, game, address, cycle, _last_byte(console, mode, length, base))
-
-        # Execute. An operation that writes leaves its bytes in `value`, the first lowest.
-        writes = 0
-
-        # Loads and stores.
-        if operation == op.LDA:
-            cpu.a = _result(cpu, value)
-        elif operation == op.LDX:
-            cpu.x = _result(cpu, value)
-        elif operation == op.LDY:
-            cpu.y = _result(cpu, value)
-        elif operation == op.STA:
-            value, writes = cpu.a, 1
-        elif operation == op.STX:
-            value, writes = cpu.x, 1
-        elif operation == op.STY:
-            value, writes = cpu.y, 1
-
-        # Arithmetic and logic.
-        elif operation == op.ADC:
-            if cpu.decimal:
-                _add_decimal(cpu, value)
-            else:
-                _add(cpu, value)
-        elif operation == op.SBC:
-            if cpu.decimal:
-                _subtract_decimal(cpu, value)
-            else:
-                _add(cpu, value ^ 0xFF)
-        elif operation == op.AND:
-            cpu.a = _result(cpu, cpu.a & value)
-        elif operation == op.ORA:
-            cpu.a = _result(cpu, cpu.a | value)
-        elif operation == op.EOR:
-            cpu.a = _result(cpu, cpu.a ^ value)
-        elif operation == op.CMP:
-            _compare(cpu, cpu.a, value)
-        elif operation == op.CPX:
-            _compare(cpu, cpu.x, value)
-        elif operation == op.CPY:
-            _compare(cpu, cpu.y, value)
-        elif operation == op.BIT:
-            cpu.negative = value
-            cpu.overflow = value >> 6 & 1
-            cpu.nonzero = cpu.a & value
-
-        # Shifts and increments.
-        elif operation == op.ASL:
-            cpu.carry = value >> 7
-            value, writes = _modified(cpu, mode, value << 1)
-        elif operation == op.LSR:
-            cpu.carry = value & 1
-            value, writes = _modified(cpu, mode, value >> 1)
-        elif operation == op.ROL:
-            value = value << 1 | cpu.carry
-            cpu.carry = value >> 8
-            value, writes = _modified(cpu, mode, value)
-        elif operation == op.ROR:
-            value |= cpu.carry << 8
-            cpu.carry = value & 1
-            value, writes = _modified(cpu, mode, value >> 1)
-        elif operation == op.INC:
-            value, writes = _modified(cpu, mode, value + 1)
-        elif operation == op.DEC:
-            value, writes = _modified(cpu, mode, value - 1)
-        elif operation == op.INX:
-            cpu.x = _result(cpu, cpu.x + 1)
-        elif operation == op.INY:
-            cpu.y = _result(cpu, cpu.y + 1)
-        elif operation == op.DEX:
-            cpu.x = _result(cpu, cpu.x - 1)
-        elif operation == op.DEY:
-            cpu.y = _result(cpu, cpu.y - 1)
-
-        # Transfers.
-        elif operation == op.TAX:
-            cpu.x = _result(cpu, cpu.a)
-        elif operation == op.TAY:
-            cpu.y = _result(cpu, cpu.a)
-        elif operation == op.TXA:
-            cpu.a = _result(cpu, cpu.x)
-        elif operation == op.TYA:
-            cpu.a = _result(cpu, cpu.y)
-        elif operation == op.TSX:
-            cpu.x = _result(cpu, cpu.sp)
-        elif operation == op.TXS:
-            cpu.sp = cpu.x
-
-        # Flags.
-        elif operation == op.CLC:
-            cpu.carry = 0
-        elif operation == op.SEC:
-            cpu.carry = 1
-        elif operation == op.CLI:
-            cpu.interrupt = 0
-        elif operation == op.SEI:
-            cpu.interrupt = 1
-        elif operation == op.CLV:
-            cpu.overflow = 0
-        elif operation == op.CLD:
-            cpu.decimal = 0
-        elif operation == op.SED:
-            cpu.decimal = 1
-
-        # Branches and jumps.
-        elif operation == op.BPL:
-            pc, cycle = _branch(not cpu.negative & 0x80, pc, operand, cycle)
-        elif operation == op.BMI:
-            pc, cycle = _branch(cpu.negative & 0x80 != 0, pc, operand, cycle)
-        elif operation == op.BVC:
-            pc, cycle = _branch(cpu.overflow == 0, pc, operand, cycle)
-        elif operation == op.BVS:
-            pc, cycle = _branch(cpu.overflow != 0, pc, operand, cycle)
-        elif operation == op.BCC:
-            pc, cycle = _branch(cpu.carry == 0, pc, operand, cycle)
-        elif operation == op.BCS:
-            pc, cycle = _branch(cpu.carry != 0, pc, operand, cycle)
-        elif operation == op.BNE:
-            pc, cycle = _branch(cpu.nonzero != 0, pc, operand, cycle)
-        elif operation == op.BEQ:
-            pc, cycle = _branch(cpu.nonzero == 0, pc, operand, cycle)
-        elif operation == op.JMP:
-            pc = address
-        elif operation == op.JSR:
-            value = _high_byte_first(pc - 1)
-            pc = address
-            address, writes = _push(cpu, 2)
-        elif operation == op.RTS:
-            pc = _pull_word(console, game) + 1
-        elif operation == op.BRK:
-            value = _high_byte_first(pc) | _status(cpu) << 16
-            address, writes = _push(cpu, 3)
-            cpu.interrupt = 1
-            pc = _word(console, game, _BREAK_VECTOR)
-        elif operation == op.RTI:
-            _set_status(cpu, value)
-            pc = _pull_word(console, game)
-
-        # The stack. PLA is decoded as an LDA from it. NOP does nothing, and nor does JAM, whose length is 0.
-        elif operation == op.PHA:
-            value = cpu.a
-            address, writes = _push(cpu, 1)
-        elif operation == op.PHP:
-            value = _status(cpu)
-            address, writes = _push(cpu, 1)
-        elif operation == op.PLP:
-            _set_status(cpu, value)
-
-        # Write. Only the stack takes several bytes, and it grows downwards.
-        while writes:
-            cycle = bus.write(console, game, address, value & 0xFF, cycle)
-            address = _STACK_PAGE | (address - 1) & 0xFF
-            value >>= 8
-            writes -= 1
-            if not console.tia.is_in_frame:
-                instructions_left = 0
-
-    cpu.pc = pc
-    cpu.cycle = cycle
+    pc = console.cpu.pc
+    cycle = console.cpu.cycle
+    left = _MOST_INSTRUCTIONS
+    while left > 0:
+        instruction = _fetch(console, game, pc)
+        arguments = console, game, instruction >> 8, pc, cycle, left - 1
+        pc, cycle, left = _execute_form(instruction & 0xFF, arguments)
+    console.cpu.pc = pc
+    console.cpu.cycle = cycle
 
 
 def reset(cpu: Record, pc: int) -> None:

@@ -18,18 +18,15 @@ STA, STX, STY, TAX, TAY, TXA, TYA, TSX, TXS, INX, INY, DEX, DEY = range(20, 33)
 CLC, SEC, CLI, SEI, CLV, CLD, SED, BPL, BMI, BVC, BVS, BCC, BCS, BNE, BEQ = range(33, 48)
 JMP, JSR, RTS, BRK, PHA, PHP, NOP, JAM = range(48, 56)
 
-# Addressing modes. With IMMEDIATE and TARGET, the operand is all that the operation needs: a value, or an
-# address to store or jump to. RAM and TIMER_LOOP are special cases of ABSOLUTE.
-TARGET, ACCUMULATOR, ABSOLUTE, TIMER_LOOP = range(4)
-ZERO_PAGE_X, ZERO_PAGE_Y, ABSOLUTE_X, ABSOLUTE_Y, INDIRECT, INDIRECT_X, INDIRECT_Y, STACK = range(4, 12)
-# The commonest have a bit each, and a fixed length.
-IMPLIED = 0x10
-IMMEDIATE = 0x20
-RAM = 0x40
+# Addressing modes. With IMMEDIATE, the operation needs nothing but the operand itself.
+IMMEDIATE, ACCUMULATOR, ABSOLUTE, ZERO_PAGE_X, ZERO_PAGE_Y, ABSOLUTE_X, ABSOLUTE_Y = range(7)
+INDIRECT, INDIRECT_X, INDIRECT_Y, STACK = range(7, 11)
+# Faster cases of ABSOLUTE: an address in RAM, a write to WSYNC, and a loop that waits for the timer.
+RAM, WAIT_FOR_LINE, WAIT_FOR_TIMER = range(11, 14)
 
 # Each way to write an operand: its mode, and the instruction's length in bytes.
 _SYNTAX = {
-    "": (IMPLIED, 1),
+    "": (IMMEDIATE, 1),
     "#": (IMMEDIATE, 2),
     "A": (ACCUMULATOR, 1),
     "stack": (STACK, 1),
@@ -111,20 +108,42 @@ def instruction_set() -> dict[int, tuple[str, str, int]]:
     return opcodes
 
 
-def _opcode_table() -> Array:
-    """(256, 4): length, cycles, mode and operation. An undocumented opcode jams the processor."""
-    table = np.tile(np.array([0, 2, TARGET, JAM], np.uint8), (256, 1))
+def _faster_modes(name: str, operand: str) -> list[int]:
+    """The cases of ABSOLUTE that this instruction can have."""
+    if operand == "zp":
+        return [RAM, WAIT_FOR_LINE] if name in ("STA", "STX", "STY") else [RAM]
+    return [WAIT_FOR_TIMER] if operand == "abs" and name in ("LDA", "LDX", "LDY") else []
+
+
+def _forms() -> tuple[list[int], Array]:
+    """A form packs an instruction's length, cycles, mode and operation, a byte for each.
+
+    Returns every form, and a table of their numbers, (opcode, mode). Any other mode gives the opcode's usual
+    form. An undocumented opcode has form 0, which jams the processor.
+    """
+    forms = [[0, 2, IMMEDIATE, JAM]]
+    numbers = np.zeros((256, WAIT_FOR_TIMER + 1), np.uint8)
     for code, (name, operand, cycles) in instruction_set().items():
-        mode, length = _SYNTAX[operand]
-        table[code] = length, cycles, mode, _NAMES.index(name)
-    return table
+        usual_mode, length = _SYNTAX[operand]
+        numbers[code] = len(forms)
+        for mode in [usual_mode, *_faster_modes(name, operand)]:
+            numbers[code, mode] = len(forms)
+            forms.append([length, cycles, mode, _NAMES.index(name)])
+    return [int.from_bytes(form, "little") for form in forms], numbers
 
 
-_OPCODES = _opcode_table()
+FORMS, _FORM_NUMBERS = _forms()
 _BNE_OPCODE = 0xD0
 _BPL_OPCODE = 0x10
 _BACK_5_BYTES = 0xFB
+_WSYNC_ADDRESS = 0x02
 _TIMER_ADDRESS = 0x284
+
+
+@inlined
+def fields(form: int) -> tuple[int, int, int, int]:
+    """The length, cycles, mode and operation."""
+    return form & 0xFF, form >> 8 & 0xFF, form >> 16 & 0xFF, form >> 24
 
 
 @inlined
@@ -133,32 +152,18 @@ def is_ram(address: int) -> bool:
 
 
 @inlined
-def decode(opcode: int, low: int, high: int, following: int) -> int:
-    """The instruction that begins with these three bytes. `following` holds the next two, low byte first."""
-    length = signed(_OPCODES[opcode, 0])
-    cycles = signed(_OPCODES[opcode, 1])
-    mode = signed(_OPCODES[opcode, 2])
-    operation = signed(_OPCODES[opcode, 3])
-    operand = low | high << 8 if length == 3 else low
-    if mode == ABSOLUTE:
-        branch = following & 0xFF
-        repeats = following >> 8 == _BACK_5_BYTES and (branch == _BNE_OPCODE or branch == _BPL_OPCODE)  # noqa: SIM109
-        if operation >= STA:
-            mode = signed(IMMEDIATE if length == 2 else TARGET)
-        elif is_ram(operand) and length == 2:
-            mode = signed(RAM)
-        elif operand == _TIMER_ADDRESS and operation <= LDY and repeats:
-            mode = signed(TIMER_LOOP)
-    return int(length | cycles << 8 | mode << 16 | operation << 24 | operand << 32)
+def decode(opcode: int, word: int, following: int) -> int:
+    """The number of an instruction's form, and above that the `word` after its opcode.
 
-
-@inlined
-def fields(instruction: int) -> tuple[int, int, int, int, int]:
-    """The length, cycles, mode, operation and operand of a decoded instruction."""
-    return (
-        instruction & 0xFF,
-        instruction >> 8 & 0xFF,
-        instruction >> 16 & 0xFF,
-        instruction >> 24 & 0xFF,
-        instruction >> 32 & 0xFFFF,
-    )
+    `following` is the word after that, which shows whether the instruction begins a loop.
+    """
+    branch = following & 0xFF
+    repeats = following >> 8 == _BACK_5_BYTES and (branch == _BNE_OPCODE or branch == _BPL_OPCODE)  # noqa: SIM109
+    mode = ABSOLUTE
+    if word == _TIMER_ADDRESS and repeats:
+        mode = WAIT_FOR_TIMER
+    elif word & 0xFF == _WSYNC_ADDRESS:
+        mode = WAIT_FOR_LINE
+    elif is_ram(word & 0xFF):
+        mode = RAM
+    return signed(_FORM_NUMBERS[opcode, mode]) | word << 8

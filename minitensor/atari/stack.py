@@ -9,6 +9,8 @@ from minitensor.atari.picture import WIDTH
 from minitensor.backends.dtypes import Array
 from minitensor.backends.portable import Record, inlined, out_of_line, portable, signed, unsigned
 
+Screens = tuple[Array, Array]
+
 DEPTH = 4
 SIDE = 84
 _FRAME_WORDS = SIDE * SIDE // 8
@@ -45,14 +47,14 @@ _COLUMNS = _column_weights()
 
 
 @inlined
-def _brighter(screens: Array, at: int, in_colour: bool) -> int:
-    first = screens[0, unsigned(at)]
-    second = screens[1, unsigned(at)]
+def _brighter(screens: Screens, at: int, in_colour: bool) -> int:
+    first = screens[0][unsigned(at)]
+    second = screens[1][unsigned(at)]
     return signed(max(GREYS[first], GREYS[second]) if in_colour else max(first, second))
 
 
 @inlined
-def _sum_rows(stack: Record, screens: Array, pair: int, in_colour: bool) -> None:
+def _sum_rows(stack: Record, screens: Screens, pair: int, in_colour: bool) -> None:
     """Five old rows make a pair of new ones. Each sum holds both, in its low and high 16 bits."""
     for x in range(WIDTH):
         at = 5 * WIDTH * pair + x
@@ -68,7 +70,7 @@ def _mean(total: int) -> int:
 
 
 @portable
-def push(stack: Record, screens: Array, in_colour: bool) -> None:
+def push(stack: Record, screens: Screens, in_colour: bool) -> None:
     """Add the newest frame. The screens hold grey levels, or with `in_colour` the numbers of colours."""
     out_of_line()
     for at in range((DEPTH - 1) * _FRAME_WORDS):

@@ -22,7 +22,7 @@ from minitensor.atari.picture import (
     stretched,
 )
 from minitensor.backends.dtypes import Array
-from minitensor.backends.portable import Record, inlined, out_of_line, portable, signed, unsigned
+from minitensor.backends.portable import Record, inlined, out_of_line, portable, signed, specialised, unsigned
 
 CLOCKS_PER_CYCLE = 3
 LINE_CYCLES = LINE_CLOCKS // CLOCKS_PER_CYCLE
@@ -277,18 +277,29 @@ def _sync(tia: Record, value: int, clock: int) -> None:
         _end_frame(tia, clock)
 
 
-@portable
+@inlined
 def write(tia: Record, game: Record, address: int, value: int, cycle: int) -> int:
-    """Returns the cycle at which the processor goes on. Some writes show a few clocks late."""
-    out_of_line()
+    """Returns the cycle at which the processor goes on."""
     register = address & 0x3F
-    clock = CLOCKS_PER_CYCLE * cycle
-    picture = tia.picture
-    if clock >= tia.overrun_at:
-        _end_frame(tia, clock)
+    if CLOCKS_PER_CYCLE * cycle >= tia.overrun_at:
+        _end_frame(tia, CLOCKS_PER_CYCLE * cycle)
     if register == WSYNC:
         return cycle + LINE_CYCLES - 1 - _remainder(cycle + LINE_CYCLES - 1, LINE_CYCLES)
+    _write_register(tia, game, register, value, cycle)
+    return cycle
 
+
+@portable
+def _write_register(tia: Record, game: Record, register: int, value: int, cycle: int) -> None:
+    out_of_line()
+    _set_one(register, (tia, game, value, cycle))
+
+
+@inlined
+def _set(register: int, tia: Record, game: Record, value: int, cycle: int) -> None:
+    """Some writes show a few clocks late."""
+    clock = CLOCKS_PER_CYCLE * cycle
+    picture = tia.picture
     changed = value ^ _get(tia, register)
     tia.registers[register] = value
     if register == GRP0:  # writing one player's graphics moves the other's through the vertical delay
@@ -319,7 +330,9 @@ def write(tia: Record, game: Record, address: int, value: int, cycle: int) -> in
         _sync(tia, value, clock)
     elif changed:
         _change(tia, game, register, changed, cycle)
-    return cycle
+
+
+_set_one = specialised(_set, range(64))
 
 
 @inlined
