@@ -48,6 +48,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/fetch_steps.py
 	$(BIN)/python benchmarks/fetch_tasks.py
 	$(BIN)/python benchmarks/atari.py speed
+	$(BIN)/python benchmarks/emulator.py speed
 	$(BIN)/python benchmarks/frames.py
 	$(BIN)/python benchmarks/long_run.py checkpoint
 	$(BIN)/python benchmarks/long_run.py memory

@@ -2,6 +2,7 @@
 
     python benchmarks/atari.py speed
     python benchmarks/atari.py score --target 18 --seeds 0 1 2 --set env.repeat_action_probability=0
+    python benchmarks/atari.py score --env minitensor/Pong-v0 --set env.repeat_action_probability=0
 
 `speed` gives both libraries the Nature CNN, the same hyperparameters and ale-py's vector environment.
 """
@@ -11,6 +12,7 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -22,6 +24,7 @@ import numpy as np
 
 from minitensor import rl
 from minitensor.cli import arguments
+from minitensor.envs import evaluation, make
 
 ENVS = 16
 ROLLOUT = 2048
@@ -133,6 +136,14 @@ def speed(args: argparse.Namespace) -> None:
     print(f"ratio {max(rates['minitensor']) / max(rates['Stable-Baselines3']):.2f}")
 
 
+def score_on_ale(policy: rl.Policy, env_id: str, settings: dict[str, Any], games: int) -> float:
+    """A policy from our own emulator is scored on the same game in ALE, with the same arguments."""
+    name = re.sub(r"^minitensor/(\w+)-v0$", r"ALE/\1-v5", env_id)
+    given = {key.removeprefix("env."): value for key, value in settings.items() if key.startswith("env.")}
+    with make.opened(name, given) as env:
+        return statistics.mean(episode.total_reward for episode in evaluation.evaluate(env, policy, games))
+
+
 def minutes_to_score(args: argparse.Namespace, seed: int) -> float:
     """Minutes of training, start-up included, until an evaluation reaches the target. Infinite if none does.
 
@@ -154,9 +165,9 @@ def minutes_to_score(args: argparse.Namespace, seed: int) -> float:
             line = f"seed {seed}  step {trainer.step:>9,}  {minutes:5.1f} min  training {recent:7.1f}"
             score = -math.inf
             if recent >= args.target - args.margin * abs(args.target) or trainer.step == trainer.steps:
-                score = trainer.evaluate(args.games)["return"]
+                score = score_on_ale(trainer.policy(), args.env, settings, args.games)
                 evaluating += time.perf_counter() - paused
-                line += f"  {args.games} unseen games {score:7.1f}"
+                line += f"  {args.games} unseen games on ALE {score:7.1f}"
             print(line, flush=True)
             if score >= args.target:
                 return minutes

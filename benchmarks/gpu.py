@@ -6,7 +6,7 @@ With no arguments it checks `cuda` and `cuda-pinned`. Each step has a process an
 so one that fails, crashes or hangs costs only its own results. This process never touches the GPU.
 
 It needs CuPy, Numba and pytest, and no network. Hypothesis adds the tests of each op, PyTorch the peers,
-Matplotlib the plot, and Gymnasium-Robotics whole FetchReach runs.
+Matplotlib the plot, numba-cuda the Atari emulator, and Gymnasium-Robotics whole FetchReach runs.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ from minitensor.backends.cuda.source import THREAD_COUNTS  # noqa: E402
 
 MANAGED = "cuda-managed"
 DEFAULT_BACKENDS = ("cuda", "cuda-pinned")
+CONSOLES = (64, 256, 1024, 4096, 16_384)
 GRACE_SECONDS = 4  # for a step to stop after an interrupt, before it is killed
 REPORT_SECONDS = 15  # kept back, for starting up and for the plot
 
@@ -82,6 +83,10 @@ def steps_for(args: argparse.Namespace) -> list[Step]:
     if find_spec("torch"):
         steps.append(Step("time PyTorch", measurement(args, "peers"), 3))
     steps.append(Step("time cpu", measurement(args, "jobs", "cpu"), 3))
+    if "cuda" in args.backends and find_spec("numba_cuda"):
+        for backend, counts in (("cuda", args.consoles), ("cpu", args.consoles[:1])):
+            arguments = measurement(args, "atari", backend, "--consoles", *map(str, counts))
+            steps.append(Step(f"time Atari on {backend}", arguments, 8 if backend == "cuda" else 2))
     if has_fetch:
         steps.append(Step("train FetchReach", measurement(args, "fetch", *unmanaged, "cpu"), 4))
     if MANAGED in args.backends:
@@ -145,6 +150,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--hidden", type=int, default=256, help="layer width; the other sizes follow it")
     parser.add_argument("--threads", type=int, nargs="+", default=THREAD_COUNTS, choices=THREAD_COUNTS)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each row")
+    parser.add_argument("--consoles", type=int, nargs="+", default=CONSOLES, help="of the Atari emulator")
     parser.add_argument("--steps", type=int, help="of each FetchReach run; default: the preset's")
     return parser
 

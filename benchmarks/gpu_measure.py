@@ -13,13 +13,14 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 import gpu_report
 import numpy as np
 import workloads
-from gpu_report import EAGER_PEER, GRAPH_PEER, Gpu, Timing, Training
-from timing import Work
+from gpu_report import EAGER_PEER, GRAPH_PEER, Emulation, Gpu, Timing, Training
+from timing import Work, repeated
 
 import minitensor as mt
 from minitensor.backends import selection
@@ -160,6 +161,32 @@ def train_fetch_reach(args: argparse.Namespace) -> Iterator[Training]:
             yield Training(label, last["seconds"], last["eval_success"])
 
 
+def time_emulator(args: argparse.Namespace) -> Iterator[Emulation]:
+    """Agent steps of four frames, with preprocessing, under random actions that are drawn on the backend."""
+    from minitensor.atari import batch, console, games, machine
+    from tests.atari import cartridges
+
+    if find_spec("ale_py"):
+        name, game, loaded = "Pong", games.GAMES["Pong"], machine.load_named("Pong")
+    else:
+        name, game, loaded = "random drawing", cartridges.RULES, cartridges.random_drawing()
+    buttons = [games.buttons_of(action) for action in game.actions.split()]
+    frameskip = 4
+    first = machine.Machine(loaded, game, console.SHOWS_STACK, frameskip, in_colour=False)
+    tables = batch.Batch(first, buttons, stickiness=0.25, starts=30)
+
+    def step(consoles: mt.Tensor) -> None:
+        _, is_over = tables.step(consoles, mt.randint(0, len(buttons), (len(consoles),)))
+        tables.restart(consoles, is_over)
+
+    (backend,) = args.backends
+    mt.set_backend(backend)
+    for count in args.consoles:
+        captured = mt.capture(functools.partial(step, tables.start(count)))
+        seconds, _ = sample(repeated(captured), mt.synchronize, args.seconds)
+        yield Emulation(backend, name, count, frameskip * count / seconds)
+
+
 def describe(args: argparse.Namespace) -> Iterator[Gpu]:
     try:
         description = selection.named("cuda").describe()
@@ -168,7 +195,13 @@ def describe(args: argparse.Namespace) -> Iterator[Gpu]:
     yield Gpu(description)
 
 
-MEASUREMENTS = {"describe": describe, "jobs": time_jobs, "peers": time_peers, "fetch": train_fetch_reach}
+MEASUREMENTS = {
+    "describe": describe,
+    "jobs": time_jobs,
+    "peers": time_peers,
+    "fetch": train_fetch_reach,
+    "atari": time_emulator,
+}
 
 
 def main() -> None:
@@ -181,6 +214,7 @@ def main() -> None:
     parser.add_argument("--hidden", type=int, required=True)
     parser.add_argument("--threads", type=int, nargs="+", required=True)
     parser.add_argument("--seconds", type=float, required=True)
+    parser.add_argument("--consoles", type=int, nargs="+")
     parser.add_argument("--steps", type=int)
     args = parser.parse_args()
     for record in MEASUREMENTS[args.measurement](args):

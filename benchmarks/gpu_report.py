@@ -16,6 +16,8 @@ OPTIONAL = {
     "hypothesis": "the tests of each op, and the other test files that use it",
     "gymnasium": "the tests and runs that need an environment",
     "torch": "the peers, and the tests that compare with PyTorch",
+    "numba_cuda": "the Atari emulator",
+    "ale_py": "the Atari games, so the emulator is timed on a cartridge of random drawing",
 }
 
 
@@ -38,6 +40,13 @@ class Training(NamedTuple):
     success: float
 
 
+class Emulation(NamedTuple):
+    label: str
+    cartridge: str
+    consoles: int
+    frames_a_second: float
+
+
 class Outcome(NamedTuple):
     step: str
     result: str  # "ok", "failed" or "out of time"
@@ -45,7 +54,7 @@ class Outcome(NamedTuple):
     output: str
 
 
-def append(folder: Path, record: Gpu | Timing | Training) -> None:
+def append(folder: Path, record: Gpu | Timing | Training | Emulation) -> None:
     """Save a record at once, so that it outlives a step that is killed."""
     with (folder / RECORDS).open("a", encoding="utf-8") as file:
         file.write(json.dumps({"kind": type(record).__name__, **record._asdict()}) + "\n")
@@ -82,6 +91,11 @@ def timing_table(timings: list[Timing]) -> list[str]:
 def training_table(runs: list[Training]) -> list[str]:
     rows = [[run.label, f"{run.seconds:.2f}", f"{run.success:.0%}"] for run in runs]
     return table(["FetchReach on", "Seconds of training", "Success"], rows)
+
+
+def emulation_table(runs: list[Emulation]) -> list[str]:
+    rows = [[run.label, run.cartridge, f"{run.consoles:,}", f"{run.frames_a_second:,.0f}"] for run in runs]
+    return table(["Atari on", "Cartridge", "Consoles", "Frames a second"], rows)
 
 
 class Report:
@@ -122,12 +136,14 @@ class Report:
 
     def text(self) -> str:
         runs = self._records(Training)
+        emulations = self._records(Emulation)
         sections = [
             [gpu.description for gpu in self._records(Gpu)],
             outcome_table(self._outcomes),
             self._notes(),
             timing_table(self._records(Timing)),
             training_table(runs) if runs else [],
+            emulation_table(emulations) if emulations else [],
         ]
         return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 

@@ -14,6 +14,9 @@ OPCODES = {(name, operand): code for code, (name, operand, _) in instruction_set
 RESULTS = range(0xC0, 0xF0)  # the RAM where programs leave what they read
 CODE_BYTES = 3600
 _ALIVE = 0xA3
+RULES = Game(score={}, endings=[], start=[(RESET, 8)])
+SOUND = range(tia.RESBL + 1, tia.GRP0)
+DRAWING = [register for register in range(tia.NUSIZ0, tia.CXCLR) if register not in SOUND]
 
 
 def assemble(name, operand="", value=0):
@@ -52,9 +55,9 @@ def _keep(rng):
     return assemble("EOR", "zp", address) + assemble("STA", "zp", address)
 
 
-def tia_program(rng, registers):
+def tia_program(rng, registers, first=b""):
     """Writes to these registers at any time in a line, and reads of the collisions."""
-    body = b"".join(store(tia.COLUP0 + at, 0x24 + 0x32 * at) for at in range(4))
+    body = first + b"".join(store(tia.COLUP0 + at, 0x24 + 0x32 * at) for at in range(4))
     body += b"".join(store(register, 0) for register in range(tia.RESP0, tia.RESBL + 1))
     while len(body) < CODE_BYTES:
         body += _random_value(rng) + _random_delay(rng) + assemble("STA", "zp", rng.choice(registers))
@@ -63,6 +66,14 @@ def tia_program(rng, registers):
         if rng.random() < 0.15:
             body += assemble("STA", "zp", tia.WSYNC)
     return framed(body)
+
+
+def random_drawing():
+    """A loaded cartridge, for machines that have no games. The joystick changes what it draws."""
+    rng = np.random.default_rng(0)
+    stir = assemble("LDA", "abs", 0x280) + assemble("ADC", "zp,x", 0x80) + assemble("STA", "zp,x", 0x80)
+    stir += assemble("DEX") + assemble("BPL", "#", 256 - 10)
+    return load(tia_program(rng, DRAWING, first=assemble("LDX", "#", 63) + stir), RULES)
 
 
 def timer_program(rng):
@@ -104,6 +115,22 @@ def cpu_program(rng, decimal):
     return framed(body)
 
 
+def data_bus_program(rng):
+    """It reads the TIA in each addressing mode, and by pulling from a stack that points at it."""
+    body = b""
+    while len(body) < CODE_BYTES // 4:
+        register = rng.integers(14)
+        body += assemble("LDX", "#", 0) + assemble("LDY", "#", 0) + store(0xF0, register) + store(0xF1, 0x21)
+        operands = {"zp": 0x30, "zp,x": 0x10, "abs": 0x2100, "abs,y": 0x100}
+        for operand, mirror in operands.items():
+            body += assemble("LDA", operand, mirror + register) + _keep(rng)
+        for operand in ("(zp,x)", "(zp),y"):
+            body += assemble("LDA", operand, 0xF0) + _keep(rng)
+        body += assemble("LDX", "#", rng.choice([0xFF, register])) + assemble("TXS")
+        body += assemble("LDA", "stack") + _keep(rng)
+    return framed(body)
+
+
 def both_consoles(rom, folder):
     """ALE's and ours. ALE takes any file under a game's name. Seaquest goes on while `_ALIVE` is 0."""
     import ale_py
@@ -114,8 +141,7 @@ def both_consoles(rom, folder):
     ale = ale_py.ALEInterface()
     ale.setFloat("repeat_action_probability", 0)
     ale.loadROM(str(path))
-    game = Game(score={}, endings=[], start=[(RESET, 8)])
-    return ale, Machine(load(rom, game), game, console.SHOWS_SCREEN, frameskip=1, in_colour=True)
+    return ale, Machine(load(rom, RULES), RULES, console.SHOWS_SCREEN, frameskip=1, in_colour=True)
 
 
 def differences(rom, folder, rng, frames):

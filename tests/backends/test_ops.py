@@ -440,7 +440,7 @@ def test_float32_sines_are_accurate_at_any_angle(backend, function):
 def test_every_kind_of_op_has_a_test_here():
     tested = {"map", "matmul", "conv", "pool", "reduce", "gather", "scatter", "random", "sgd", "adam"}
     tested_in_their_layer = {"distinct", "lookup"}  # by tests/nn/test_distinct_windows.py
-    assert set(ops.FUNCTIONS) == tested | tested_in_their_layer
+    assert set(ops.FUNCTIONS) == tested | tested_in_their_layer | {"rows"}  # the last by tests/atari
 
 
 def test_a_long_float32_sum_does_not_drift(backend):

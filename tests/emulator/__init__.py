@@ -17,14 +17,19 @@ import time
 import weakref
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
 from minitensor.backends.cuda import device as seam
+from minitensor.backends.cuda import row_kernels
+from tests.emulator.ptx import translate
 
 HERE = Path(__file__).parent
 KINDS = ("device", "managed", "pinned")
 REAL_DEVICE = seam.Device
+REAL_COMPILE_PTX = row_kernels.compile_ptx
 U64 = ctypes.c_uint64
 
 
@@ -119,11 +124,16 @@ class EmulatedDevice:
         machine()
         return ctypes.CDLL(_library(self.edit_source(source), "-include", "cuda.h"))
 
+    def load(self, ptx, name):
+        self._forbid_if_capturing_or_resident("loading a module")
+        machine()
+        return ctypes.CDLL(_library(translate(ptx), "-include", "cuda.h", "-O0", "-w"))
+
     def blocks_that_fit(self, module, name, threads):
         return 2
 
     def launch(self, module, name, blocks, threads, arguments):
-        cooperative = seam.COOPERATIVE[name]
+        cooperative = name != "run_rows" and seam.COOPERATIVE[name]
         assert 0 < blocks < 2**31 and 0 < threads <= 1024
         kernel = ctypes.cast(getattr(module, name), ctypes.c_void_p).value
         launch = [kernel, blocks, threads, *arguments, *[0] * (5 - len(arguments))]
@@ -181,5 +191,13 @@ class EmulatedDevice:
             self._pending.clear()
 
 
+def compile_without_a_gpu(kernel, capability):
+    """numba-cuda asks the GPU for its capability when one function calls another."""
+    device = SimpleNamespace(compute_capability=capability)
+    with mock.patch("numba.cuda.dispatcher.get_current_device", return_value=device):
+        return REAL_COMPILE_PTX(kernel, capability)
+
+
 def install():
     seam.Device = EmulatedDevice
+    row_kernels.compile_ptx = compile_without_a_gpu

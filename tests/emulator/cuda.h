@@ -6,7 +6,7 @@
 #define FAST_THREAD_LOCAL __attribute__((tls_model("initial-exec"))) __thread
 
 struct Index { unsigned x; };
-extern FAST_THREAD_LOCAL Index threadIdx, blockIdx, gridDim;
+extern FAST_THREAD_LOCAL Index threadIdx, blockIdx, blockDim, gridDim;
 
 #define __global__
 #define __device__

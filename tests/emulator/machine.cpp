@@ -25,7 +25,7 @@ struct Launch {
   u64 blocks, threads, arguments[5];
 };
 
-FAST_THREAD_LOCAL Index threadIdx, blockIdx, gridDim;
+FAST_THREAD_LOCAL Index threadIdx, blockIdx, blockDim, gridDim;
 
 [[noreturn]] static void fail(const char* message) {
   (void)!write(2, message, strlen(message));
@@ -100,6 +100,7 @@ static void run_block(Scheduler& own, const Launch& launch, unsigned block, bool
   own.descending = descending;
   own.arrived = own.finished = 0;
   blockIdx.x = block;
+  blockDim.x = launch.threads;
   gridDim.x = launch.blocks;
   transfer(own.home, next_fiber(own).paused);
 }

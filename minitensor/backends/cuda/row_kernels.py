@@ -65,7 +65,8 @@ def compile_ptx(kernel: RowKernel, capability: tuple[int, int]) -> str:
     signature = numba.void(numba.from_dtype(encoding.INSTRUCTION))
     ptx, _ = cuda.compile_ptx(run_rows, signature, cc=capability)
     (mangled_name,) = re.findall(r"\.entry (\w+)", ptx)
-    return str(ptx).replace(mangled_name, "run_rows")
+    # Numba puts tables in constant memory. That holds only 64 KB, and is slow where threads read apart.
+    return str(ptx).replace(mangled_name, "run_rows").replace(".const", ".global")
 
 
 @functools.cache

@@ -66,7 +66,7 @@ def test_the_suite_collects_without_hypothesis_or_pytorch(bare_python):
 def test_a_failing_test_and_no_hypothesis_still_give_the_table(bare_python, tmp_path):
     # The emulator has no CuPy arrays, so the test of DLPack fails on it.
     chosen = "-k 'dlpack or leaves_on_close' -o python_files=test_cuda.py"
-    small = "--hidden", 8, "--threads", 64, "--seconds", 0.01, "--minutes", 60
+    small = "--hidden", 8, "--threads", 64, "--seconds", 0.01, "--consoles", 2, "--minutes", 60
     result = bare_python(
         *("benchmarks/gpu.py", *small, "--out", tmp_path),
         PYTEST_ADDOPTS=chosen,
@@ -81,6 +81,7 @@ def test_a_failing_test_and_no_hypothesis_still_give_the_table(bare_python, tmp_
         assert f"| test {backend} persistent | ok |" in report
         for executor in ("graph", "persistent", "eager"):
             assert report.count(f"| {backend}, {executor} | 64 |") == 5
+    assert "| cuda | random drawing | 2 |" in report
     assert "`hypothesis` is not installed" in report
     assert not (tmp_path / "managed").exists()
 

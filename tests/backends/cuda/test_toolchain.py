@@ -121,11 +121,13 @@ def checked(cupy, monkeypatch):
     return SimpleNamespace(answers=answers, calls=calls, error=cupy.cuda.runtime.CUDARuntimeError)
 
 
-def test_every_call_fits_the_installed_cupy(checked):
+def test_every_call_fits_the_installed_cupy(checked, monkeypatch):
+    monkeypatch.setattr(seam, "assemble", lambda ptx, capability: b"machine code")
     device = REAL_DEVICE()
     module = device.compile("source")
     used = {
         "compile": module,
+        "load": device.load("ptx", "run_rows"),
         "free_bytes": device.free_bytes(),
         "allocate": [device.allocate(kind, 256) for kind in device.properties.memory_kinds],
         "array": device.array(SimpleNamespace(address=4096, nbytes=64), 8, (2,), np.dtype("int32"), (4,)),
