@@ -82,7 +82,7 @@ def test_a_resumed_run_has_the_same_bits(algo, settings, tmp_path):
     settings = settings | TINY | {"env.frameskip": 16}
     whole = rl.train("minitensor/Breakout-v0", algo, steps=400, out=tmp_path / "whole", **settings)
     rl.train("minitensor/Breakout-v0", algo, steps=200, out=tmp_path / "parts", **settings)
-    parts = rl.train("minitensor/Breakout-v0", algo, steps=400, out=tmp_path / "parts")
+    parts = rl.train("minitensor/Breakout-v0", algo, steps=400, out=tmp_path / "parts", **settings)
     expected, actual = (run.policy.describe()[1] for run in (whole, parts))
     assert whole.metrics[-1]["episodes"] > 0
     assert all((expected[name] == actual[name]).all() for name in expected)
