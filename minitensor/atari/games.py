@@ -106,10 +106,8 @@ def _riverraid_lives(byte: int) -> int:
     return {0x58: 4, 0x59: 1}.get(byte, byte // 8 + 1)
 
 
-def _road_runner_digits(byte: int) -> int:
-    """0xA is a blank."""
-    high, low = (0 if digit == 0xA else digit for digit in divmod(byte, 16))
-    return 10 * high + low
+def _digit_or_blank(byte: int) -> int:
+    return 0 if byte & 0x0F == 0xA else byte & 0x0F
 
 
 GAMES = {
@@ -255,7 +253,7 @@ GAMES = {
         start=[(RESET, 8)],
     ),
     "RoadRunner": Game(
-        _number(0xC9, 0xCA, unit=100, digit=_road_runner_digits),
+        _number(0xC9, 0xCA, 0xCB, 0xCC, unit=100, base=10, digit=_digit_or_blank),
         endings=[{0xC4: _is(0, 0x07), 0xB9: _is_not(0)}, {0xC4: _is(0, 0x07), 0xBD: _is_not(0)}],
         lives={0xC4: _bits(0x07, plus=1)},
         start=[(RESET, 8)],

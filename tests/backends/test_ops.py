@@ -437,6 +437,12 @@ def test_float32_sines_are_accurate_at_any_angle(backend, function):
     np.testing.assert_allclose(got[MARGIN:-MARGIN], expected, rtol=3 * np.finfo(np.float32).eps, atol=1e-10)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_a_copy_of_long_runs_of_bytes(check, seed):
+    target, source = (scrambled(2 * seed + at, (3, 2, 40), dtypes.UINT8) for at in range(2))
+    check("map", "copy", dtypes.INT64, [target], [source])
+
+
 def test_every_kind_of_op_has_a_test_here():
     tested = {"map", "matmul", "conv", "pool", "reduce", "gather", "scatter", "random", "sgd", "adam"}
     tested_in_their_layer = {"distinct", "lookup"}  # by tests/nn/test_distinct_windows.py

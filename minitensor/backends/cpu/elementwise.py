@@ -14,7 +14,7 @@ import numpy as np
 from minitensor.backends.cpu.exponentials import EXPONENTIALS, exponential_or_sqrt, sin_or_cos, tanh_float32
 from minitensor.backends.cpu.jit import formula, inlined, pasted
 from minitensor.backends.cpu.lanes import load_up_to, maximum, minimum, store_up_to, tanh
-from minitensor.backends.cpu.staging import F32, F64, I64, is_flat, stage
+from minitensor.backends.cpu.staging import F32, F64, I64, copy_long_runs, is_flat, stage
 from minitensor.backends.cpu.vector import (
     Lanes,
     Record,
@@ -238,4 +238,6 @@ def map_float64(op: Record, scratch: int) -> int:
 
 
 def map_int64(op: Record, scratch: int) -> int:
+    if op.function == COPY and copy_long_runs(op.operands[0], op.operands[1]):
+        return 0
     return _map(op, scratch, np.int64(0), I64)

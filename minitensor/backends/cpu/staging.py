@@ -12,11 +12,12 @@ from numba import types
 from minitensor.backends import dtypes, encoding
 from minitensor.backends.cpu.jit import inlined, pasted, shared
 from minitensor.backends.cpu.lanes import load_up_to, store_up_to
-from minitensor.backends.cpu.vector import Pointer, Record, Scalar, advance, lane_count, pointer, splat, store
+from minitensor.backends.cpu.vector import Pointer, Record, Scalar, advance, copy_bytes, lane_count, pointer, splat, store
 
 F32, F64, I64, I32, U8, BOOL = range(len(dtypes.ALL))
 ITEM_BYTES = tuple(dtype.itemsize for dtype in dtypes.ALL)
 _SHORT_ROW = 8
+_LONG_RUN = 32
 _OPERAND = numba.from_dtype(encoding.OPERAND)
 
 
@@ -119,6 +120,30 @@ def copy_strided(operand: Record, start: int, count: int, flat: int, outward: in
         _copy_strided(operand, start, count, flat, outward, np.int64(0))
     else:
         _copy_strided(operand, start, count, flat, outward, np.uint8(0))
+
+
+@inlined
+def _run_length(operand: Record) -> int:
+    """How many bytes lie side by side at a time. 0 if its elements are not bytes."""
+    last = operand.ndim - 1
+    return int(operand.shape[last]) if operand.dtype == U8 and operand.strides[last] == 1 else 0
+
+
+@inlined
+def _address_of_byte(operand: Record, position: int) -> int:
+    row, column = divmod(position, operand.shape[operand.ndim - 1])
+    return int(operand.address + _row_offset(operand, row) + column)
+
+
+@inlined
+def copy_long_runs(target: Record, source: Record) -> bool:
+    """Copy bytes that lie in long runs, as images do, without widening them. Returns whether it did."""
+    run = min(_run_length(target), _run_length(source))  # they have one shape, so this divides the other
+    if run < _LONG_RUN:
+        return False
+    for start in range(0, target.size, run):
+        copy_bytes(_address_of_byte(target, start), _address_of_byte(source, start), run)
+    return True
 
 
 @pasted
