@@ -23,6 +23,7 @@ nav:
       - imitation.md
       - pixels.md
       - atari.md
+      - emulator.md
       - fetch.md
   - Many agents and runs:
       - teams.md

@@ -57,6 +57,10 @@ def _make_game(game: str, **arguments: Any) -> TensorEnv:
     return Atari(game, **arguments)
 
 
+# Gymnasium reads this, and then offers the modes "human" and "rgb_array_list" too.
+_make_game.metadata = {"render_modes": ["rgb_array"]}  # type: ignore[attr-defined]
+
+
 def _games_of_ale() -> set[str]:
     """From the names of ale-py's cartridges, without importing it."""
     spec = find_spec("ale_py")

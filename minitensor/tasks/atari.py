@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,10 @@ from minitensor.tensor import Tensor
 
 _FRAMES_A_SECOND = 60
 _MOST_FRAMESKIP = 1000
+_ONLY_IN_ALE = (
+    *("mode", "difficulty", "continuous", "sound_obs"),
+    *("maxpool", "use_fire_reset", "img_height", "img_width", "grayscale", "stack_num"),
+)
 _SHAPES = {
     "stack": (stack.DEPTH, stack.SIDE, stack.SIDE),
     "rgb": (picture.HEIGHT, picture.WIDTH, 3),
@@ -51,7 +56,13 @@ class Atari(TensorEnv):
         full_action_space: bool = False,
         max_num_frames_per_episode: int = 108_000,
         render_mode: str | None = None,
+        **others: Any,
     ) -> None:
+        for name in others:
+            if name in _ONLY_IN_ALE:
+                raise ValueError(f"minitensor's emulator has no {name}: use ALE/{game}-v5")
+            known = set(inspect.signature(Atari).parameters) - {"game", "others"}
+            raise unknown("Atari argument", name, sorted(known))
         if obs_type not in _SHAPES:
             raise unknown("obs_type", obs_type, _SHAPES)
         if render_mode not in (None, "rgb_array"):

@@ -1,5 +1,6 @@
 """The games as Gymnasium environments, and as built-in tasks for every agent."""
 
+import importlib.util
 import sys
 
 import gymnasium
@@ -10,6 +11,7 @@ from gymnasium.utils.env_checker import check_env
 from minitensor import rl
 from minitensor.cli import main
 from minitensor.envs import make
+from tests.conftest import needs
 from tests.envs.test_atari import TINY
 from tests.processes import python
 
@@ -33,6 +35,8 @@ def test_it_passes_gymnasiums_checks_and_renders(obs_type):
     [
         ("minitensor/Tennis-v0", {}, "not verified on Tennis: use ALE/Tennis-v5"),
         ("minitensor/Pong-v0", {"obs_type": "grey"}, "obs_type"),
+        ("minitensor/Pong-v0", {"frame_skip": 2}, "Did you mean 'frameskip'"),
+        ("minitensor/Pong-v0", {"mode": 1}, "has no mode: use ALE/Pong-v5"),
         ("minitensor/Pong-v0", {"frameskip": 0}, "frameskip must be at least 1"),
         ("minitensor/Pong-v0", {"noop_max": 10**6}, "noop_max must be at most 1000"),
         ("minitensor/Pong-v0", {"repeat_action_probability": 2}, r"must lie in \[0, 1\]"),
@@ -76,6 +80,7 @@ def test_training_clips_and_ends_at_a_life_but_reports_whole_games():
         ("ppo", {"envs": 2, "rollout": 100, "epochs": 1, "batch_size": 50}),
         ("impala", {"envs": 4, "slices": 2, "rollout": 20}),
         ("dqn", {"envs": 2, "buffer_size": 300, "random_steps": 100, "batch_size": 8}),
+        ("dqn", {"buffer_size": 300, "random_steps": 100, "batch_size": 8, "compress_frames": False}),
     ],
 )
 def test_a_resumed_run_has_the_same_bits(algo, settings, tmp_path):
@@ -86,6 +91,27 @@ def test_a_resumed_run_has_the_same_bits(algo, settings, tmp_path):
     expected, actual = (run.policy.describe()[1] for run in (whole, parts))
     assert whole.metrics[-1]["episodes"] > 0
     assert all((expected[name] == actual[name]).all() for name in expected)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [
+        ("impala", {"slices": 2, "rollout": 2}),
+        ("dqn", {"random_steps": 2, "batch_size": 2, "compress_frames": False}),
+    ],
+)
+def test_no_frame_crosses_to_the_host_in_training(backend, algo, settings, monkeypatch):
+    if backend.startswith("cuda"):
+        needs(importlib.util.find_spec("numba_cuda"), "numba-cuda")
+    with rl.Trainer("minitensor/Pong-v0", algo, 100, envs=2, backend=backend, **settings, **TINY) as trainer:
+        own = trainer.agent.own_backend
+        sizes = []
+        read = own.read
+        monkeypatch.setattr(own, "read", lambda view: sizes.append(view.size) or read(view))
+        trainer.run_until(36)
+        assert trainer.agent.updates > 0
+        assert 0 < max(sizes) < 84 * 84
 
 
 @pytest.mark.slow

@@ -166,6 +166,15 @@ def in_ranks(steps):
 
 
 @pytest.mark.slow
+def test_whole_frames_follow_their_steps_to_other_copies():
+    for steps, envs in [(80, 2), (120, 1)]:
+        settings = SETTINGS | {"steps": steps, "envs": envs, "compress_frames": False}
+        with rl.Trainer(Static, out="run", **settings) as trainer:
+            trainer.run_until()
+            assert_frames_match_rewards(trainer.agent.replay)
+
+
+@pytest.mark.slow
 def test_frames_follow_their_steps_to_any_number_of_ranks(mpiexec):
     for ranks, steps in [(2, 80), (2, 120), (1, 160), (2, 200)]:
         code = f"import runpy; runpy.run_path({__file__!r})['in_ranks']({steps})"

@@ -12,7 +12,17 @@ from numba import types
 from minitensor.backends import dtypes, encoding
 from minitensor.backends.cpu.jit import inlined, pasted, shared
 from minitensor.backends.cpu.lanes import load_up_to, store_up_to
-from minitensor.backends.cpu.vector import Pointer, Record, Scalar, advance, copy_bytes, lane_count, pointer, splat, store
+from minitensor.backends.cpu.vector import (
+    Pointer,
+    Record,
+    Scalar,
+    advance,
+    copy_bytes,
+    lane_count,
+    pointer,
+    splat,
+    store,
+)
 
 F32, F64, I64, I32, U8, BOOL = range(len(dtypes.ALL))
 ITEM_BYTES = tuple(dtype.itemsize for dtype in dtypes.ALL)

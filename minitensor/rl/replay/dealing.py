@@ -18,6 +18,10 @@ _ORIGIN = "origin"  # a table that says, for each step, its old buffer and its n
 _MOST_UNPACKED_BYTES = 2**24
 
 
+def _lacks_pixels(steps: Steps) -> bool:
+    return PIXEL_TABLE in steps.schema.widths and PIXEL_TABLE not in steps.tables
+
+
 class Packer:
     """Turns steps from the old buffers into arrays that hold their frames too.
 
@@ -28,7 +32,7 @@ class Packer:
     def __init__(self, buffers: Sequence[Steps], checkpoints: Sequence[state.StateDict]) -> None:
         self._stores: list[FrameStore] = []
         for steps, arrays in zip(buffers, checkpoints, strict=True):
-            if PIXEL_TABLE not in steps.schema.widths:
+            if not _lacks_pixels(steps):
                 continue
             numbers = numbers_in(arrays)
             store = FrameStore(steps.schema.observations.images)
@@ -50,7 +54,7 @@ class Packer:
 def unpack(steps: Steps, arrays: state.StateDict) -> Iterator[Steps]:
     """The steps that `Packer.pack` put in `arrays`, a few at a time, with their pixels."""
     schema = steps.schema
-    if PIXEL_TABLE not in schema.widths:
+    if not _lacks_pixels(steps):
         yield steps
         return
     store = FrameStore(schema.observations.images)

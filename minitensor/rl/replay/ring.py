@@ -45,7 +45,7 @@ class Replay:
     half of every sample.
 
     `images` is the setting that says which arrays are images. If they are bytes, each frame is kept once,
-    compressed without loss, in the host's memory.
+    compressed without loss, in the host's memory. Without `compress_frames`, they stay whole on the backend.
     """
 
     relabels = False
@@ -66,6 +66,7 @@ class Replay:
         info_keys: Sequence[str] = (),
         images: str = "auto",
         symmetries: Sequence[Symmetry] = (),
+        compress_frames: bool = True,
     ) -> None:
         self.capacity = whole_number("capacity", capacity)
         self.n_step = whole_number("n_step", n_step)
@@ -80,6 +81,7 @@ class Replay:
         )
         self.schema = Schema(observations, actions, extras, info_keys, self.relabels)
         self._symmetries = symmetries
+        self._compresses = compress_frames
         self._follows_episodes = self.relabels or n_step > 1
         self._make_storage()
         self._episodes = EpisodeIndex(self.capacity, self._envs) if self._follows_episodes else None
@@ -96,9 +98,10 @@ class Replay:
         """All that depends on the schema. Frames have their own store, which grows as they come."""
         check_symmetries(self._symmetries, self.schema)
         self.writer = StepWriter(self.schema)
-        self._widths = {dtype: width for dtype, width in self.schema.widths.items() if dtype != PIXEL_TABLE}
+        self._widths = dict(self.schema.widths)
         self.frames = None
-        if PIXEL_TABLE in self.schema.widths:
+        if self._compresses and PIXEL_TABLE in self._widths:
+            del self._widths[PIXEL_TABLE]
             self.frames = FrameStore(self.schema.observations.images, self._envs)
 
         step_bytes = sum(width * np.dtype(dtype).itemsize for dtype, width in self._widths.items())
@@ -360,7 +363,9 @@ def numbers_in(arrays: state.StateDict) -> range:
 
 
 def read_without_frames(schema: Schema, tables: state.StateDict) -> Steps:
-    no_pixels = np.empty((0, schema.widths.get(PIXEL_TABLE, 0)), PIXEL_TABLE)
-    steps = schema.read(tables | {PIXEL_TABLE: no_pixels})
-    steps.tables.pop(PIXEL_TABLE, None)
+    """Steps from saved tables. If a `FrameStore` had their pixels, they have none."""
+    if PIXEL_TABLE in tables or PIXEL_TABLE not in schema.widths:
+        return schema.read(tables)
+    steps = schema.read(tables | {PIXEL_TABLE: np.empty((0, schema.widths[PIXEL_TABLE]), PIXEL_TABLE)})
+    del steps.tables[PIXEL_TABLE]
     return steps

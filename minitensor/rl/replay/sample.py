@@ -105,7 +105,7 @@ class Sample:
         self.reward += goes_on * self.discount * later["reward"][:, None]
         layout = later.schema.observations
         fields = ["next_observation"] if layout.width else []
-        if layout.images and layout.images.dtype == "float32":  # the buffer reads bytes later, by `spans`
+        if layout.images and layout.images.dtype in later.tables:  # compressed ones come later, by `spans`
             fields.append("next_pixels")
         for name in fields:
             self.steps[name] = where(goes_on, later[name], self.steps[name])

@@ -19,6 +19,7 @@ class ReplaySettings(Settings):
     prioritized: bool = setting(False, "draw transitions more often the larger their last error was")
     priority_alpha: float = setting(0.6, "the error's power in a transition's chance", "[0, 1]")
     priority_beta: float = setting(0.5, "share of that bias which the losses' weights undo", "[0, 1]")
+    compress_frames: bool = setting(True, "keep images compressed on the host, and not whole on the backend")
     her: str = setting("future", "where relabelled goals come from, if there are goals", (*STRATEGIES, "off"))
     her_fraction: float = setting(0.8, "share of each batch that is relabelled", "[0, 1]")
     her_redraws: int = setting(0, "times to draw again a step after which the achieved goal stays still", 0)
@@ -35,7 +36,7 @@ def make_replay(
     **options: Any,
 ) -> Replay:
     """It uses hindsight wherever there are goals. `options` are more of `Replay`'s."""
-    for name in ("n_step", "prioritized", "priority_alpha", "priority_beta"):
+    for name in ("n_step", "prioritized", "priority_alpha", "priority_beta", "compress_frames"):
         options[name] = getattr(settings, name)
     if settings.her == "off" or not Observations.of(spaces[0]).goal_width:
         return Replay(*spaces, **options)

@@ -99,6 +99,13 @@ def test_samples_are_exact_and_frames_are_stored_once(frame_shape, depth, axis, 
     assert replay.frames.nbytes < 100 * (1.4 * np.prod(frame_shape) + replay.frames.least_step_bytes) + 4000
 
 
+def test_without_compression_samples_are_exact_too(backend):
+    game = play((16, 20), 4, 0, "repeat")
+    replay = rl.Replay(image(4, 16, 20), ACTIONS, capacity=40, n_step=3, seed=0, compress_frames=False)
+    assert_exact(replay, fill(replay, game, 70))
+    assert replay.frames is None
+
+
 def test_images_of_floats_are_kept_as_they_are():
     replay = rl.Replay(spaces.Box(0, 1, (2, 8, 8)), ACTIONS, capacity=20, n_step=3, seed=0)
     game = ((a / np.float32(255), b / np.float32(255), ends) for a, b, ends in play((8, 8), 2))
