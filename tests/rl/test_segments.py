@@ -155,23 +155,14 @@ def test_an_asynchronous_run_keeps_its_frames():
         assert_frames_match_rewards(trainer.agent.replay)
 
 
-def in_ranks(steps):
+def in_ranks(steps, **settings):
     """Each rank's side of the test below."""
     record_log.SEGMENT_BYTES = 1500
-    with rl.Trainer(Static, out="run", **SETTINGS | {"steps": steps, "envs": 2}) as trainer:
+    with rl.Trainer(Static, out="run", **SETTINGS | {"steps": steps, "envs": 2}, **settings) as trainer:
         if trainer.step:
             assert_frames_match_rewards(trainer.agent.replay)
         trainer.run_until()
         assert_frames_match_rewards(trainer.agent.replay)
-
-
-@pytest.mark.slow
-def test_whole_frames_follow_their_steps_to_other_copies():
-    for steps, envs in [(80, 2), (120, 1)]:
-        settings = SETTINGS | {"steps": steps, "envs": envs, "compress_frames": False}
-        with rl.Trainer(Static, out="run", **settings) as trainer:
-            trainer.run_until()
-            assert_frames_match_rewards(trainer.agent.replay)
 
 
 @pytest.mark.slow
@@ -181,3 +172,12 @@ def test_frames_follow_their_steps_to_any_number_of_ranks(mpiexec):
         command = [mpiexec, "-n", str(ranks), sys.executable, "-c", code]
         subprocess.run(command, env=environment(), check=True, timeout=300)
         assert files("run").keys() == named("run")
+
+
+@pytest.mark.slow
+def test_whole_frames_follow_their_steps_too(mpiexec):
+    for ranks, steps in [(2, 80), (1, 120)]:
+        code = f"import runpy; runpy.run_path({__file__!r})['in_ranks']({steps}, compress_frames=False)"
+        command = [mpiexec, "-n", str(ranks), sys.executable, "-c", code]
+        subprocess.run(command, env=environment(), check=True, timeout=300)
+    assert not Path("run/segments").exists()
