@@ -132,8 +132,8 @@ def main() -> None:
 
     mode = modes.add_parser("speed", parents=[shared], help="agent steps a second")
     mode.set_defaults(run=speed)
-    mode.add_argument("--consoles", type=int, default=32)
-    mode.add_argument("--steps", type=int, default=500, help="of each console")
+    mode.add_argument("--consoles", type=int, default=16)
+    mode.add_argument("--steps", type=int, default=300, help="of each console")
     mode.add_argument("--only", choices=EMULATORS, help="time one emulator, in this process")
 
     args = parser.parse_args()
