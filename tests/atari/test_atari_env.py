@@ -53,10 +53,10 @@ def test_too_many_consoles_are_refused():
 
 
 def test_other_tasks_do_not_load_the_emulator():
-    code = (
-        "import sys, minitensor.rl; minitensor.rl.train('minitensor/CartPole-v0', steps=1, eval_episodes=0)"
+    train = "minitensor.rl.Trainer('minitensor/CartPole-v0', steps=1, eval_episodes=0).run_until()"
+    result = python(
+        "-c", f"import sys, minitensor.rl; {train}; assert 'minitensor.atari.cpu' not in sys.modules"
     )
-    result = python("-c", f"{code}; assert 'minitensor.atari.cpu' not in sys.modules")
     assert result.returncode == 0, result.stderr
 
 
