@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import os
 import subprocess
@@ -17,11 +18,14 @@ from minitensor.envs.playing import play
 from minitensor.envs.stalls import unstalled
 
 _TRIAL = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8).render()"
+_working: set[str] = set()  # the libraries that have passed the trial
 
 
-def _choose_opengl() -> None:
+def _choose_opengl() -> str:
     """Each library is tried in a process of its own, since a failed one may crash, and cannot be undone."""
     wanted = os.environ.get("MUJOCO_GL", "")
+    if wanted in _working:
+        return wanted
     if wanted:
         libraries = [wanted]
     elif os.environ.get("DISPLAY"):
@@ -34,12 +38,22 @@ def _choose_opengl() -> None:
         )
         if trial.returncode == 0:
             os.environ["MUJOCO_GL"] = library
-            return
+            _working.add(library)
+            return library
     state = f"MUJOCO_GL={wanted} fails" if wanted else "none works"
     raise RuntimeError(
         f"MuJoCo needs an OpenGL library to draw, and {state}. "
         "Install libosmesa6 (Debian, Ubuntu) or mesa-libOSMesa (Fedora); for a GPU, libegl1"
     )
+
+
+def opengl_context(width: int, height: int) -> Any:
+    """For MuJoCo to draw in. `mujoco.GLContext` is of the library that was named when MuJoCo was imported."""
+    # A forked worker would wait for ever on Mesa's threads, which it lacks. Small images do not need them.
+    os.environ.setdefault("LP_NUM_THREADS", "0")
+    library = _choose_opengl().lower().strip() if sys.platform == "linux" else ""
+    module = f"mujoco.{library}" if library in ("egl", "osmesa", "glfw") else "mujoco"
+    return importlib.import_module(module).GLContext(width, height)
 
 
 def _picture(env: Env) -> Array:

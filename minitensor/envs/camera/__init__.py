@@ -1,0 +1,1 @@
+"""Cameras for a MuJoCo environment."""
