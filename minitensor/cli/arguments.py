@@ -59,13 +59,16 @@ def add_configuration(parser: argparse.ArgumentParser) -> None:
         "--algo",
         metavar="NAME",
         help="ddpg, td3, sac, tqc, d4pg, dqn, rainbow, apex, reinforce, a2c, ppo, mappo, trpo, a3c, impala, "
-        "ga3c or bc; default: as suits the spaces",
+        "ga3c, bc or dagger; default: as suits the spaces",
     )
     parser.add_argument(
         "--preset", metavar="NAME", help="default (tuned for time) or reference (as published)"
     )
     parser.add_argument("--config", metavar="FILE", help="settings in TOML, such as a run's settings.toml")
     parser.add_argument("--demos", metavar="DIR", help="a Minari dataset to learn from, by its folder or id")
+    parser.add_argument(
+        "--teacher", metavar="POLICY", help="for DAgger: a run's folder, a policy file, or module:function"
+    )
     parser.add_argument("--init", metavar="DIR", help="a run whose networks and normalisers to start from")
     add_set(parser, "change a setting; env.KEY=VALUE passes an argument to the environment")
 
@@ -78,6 +81,7 @@ def settings_in(args: argparse.Namespace) -> dict[str, Any]:
             "algo",
             "preset",
             "demos",
+            "teacher",
             "init",
             "steps",
             "seed",

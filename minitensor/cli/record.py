@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import json
 import shlex
 import time
@@ -24,18 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=int, default=100, metavar="N", help="default: 100")
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="decides the episodes; default: 0")
     arguments.add_env_arguments(parser)
-
-
-def _script(name: str) -> Any:
-    from minitensor.envs.make import check_is_module
-
-    module, _, member = name.partition(":")
-    check_is_module(module, member)
-    try:
-        policy = getattr(importlib.import_module(module), member)
-    except (ModuleNotFoundError, AttributeError) as error:
-        raise ValueError(f"cannot import the policy {name!r}: {error}") from None
-    return policy() if isinstance(policy, type) else policy
 
 
 def _is_left_to_rank_zero(out: Path) -> bool:
@@ -66,16 +53,17 @@ def run(args: argparse.Namespace) -> None:
     from minitensor.envs.preprocessing import Preprocessing
     from minitensor.envs.stalls import unstalled
     from minitensor.policy.policy import Policy, check_fits
+    from minitensor.rl.teacher import is_script, policy_named
     from minitensor.runs.policy_file import load_policy
     from minitensor.runs.progress import scores
 
     count, seed = arguments.seeds_of(args)
     if _is_left_to_rank_zero(Path(args.out)):
         return
-    if ":" in args.run and not Path(args.run).exists():
+    if is_script(args.run):
         if not args.env:
             raise ValueError("a scripted policy needs --env")
-        policy = _script(args.run)
+        policy: Any = policy_named(args.run)
         preprocessing = Preprocessing()
         name = args.env
         env_arguments = arguments.env_arguments(args)

@@ -64,7 +64,7 @@ def _command(args: argparse.Namespace) -> list[str]:
     if args.env:
         command.append(args.env)
     command += [f"--set={text}" for text in args.set]
-    for name in ("algo", "preset", "config", "demos", "init", "steps", "backend", "population"):
+    for name in ("algo", "preset", "config", "demos", "teacher", "init", "steps", "backend", "population"):
         if getattr(args, name) is not None:
             command.append(f"--{name}={getattr(args, name)}")
     return command + [f"--{name}" for name in ("tensorboard", "traceback") if getattr(args, name)]

@@ -52,6 +52,7 @@ def run(args: argparse.Namespace) -> None:
     lines += [_line("runner", plan.runner, f"who collects and who learns: {', '.join(RUNNERS)}")]
     lines += [_line("preset", given.preset, "default (tuned for time) or reference (as published)")]
     lines += [_line("demos", given.demos or None, "a Minari dataset to learn from, by its folder or id")]
+    lines += [_line("teacher", given.teacher, "the policy or module:function that dagger imitates")]
     lines += [_line("init", given.init_name or None, "a run whose networks and normalisers to start from")]
     lines += [_line("eval_env", given.eval_env, "another environment to evaluate on")]
     lines += [_line(name, given.execution[name], meaning) for name, meaning in EXECUTION.items()]

@@ -52,6 +52,19 @@ def check_name(name: str, download: Path | None) -> None:
         _check_factory(member)
 
 
+def check_own_function(name: str, download: Path | None) -> None:
+    """For a "module:function" that is called with observations."""
+    module_name, _, member_name = name.partition(":")
+    check_module(module_name, download)
+    try:
+        member = getattr(importlib.import_module(module_name), member_name)
+    except (ModuleNotFoundError, AttributeError):
+        return  # importing it for use reports this
+    home = getattr(member, "__module__", None) or "builtins"
+    if not _is_users_own(home):
+        raise UntrustedError(f"that function belongs to {home}, and not to your own code")
+
+
 def check_argument(value: Any, name: str, download: Path | None) -> None:
     """An argument for the environment `name`, which may import, load or connect to what a string names."""
     for text in _strings_in(value):

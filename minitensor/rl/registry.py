@@ -16,6 +16,7 @@ from minitensor.rl.algorithms.a2c import A2C
 from minitensor.rl.algorithms.a3c import A3C, GA3C
 from minitensor.rl.algorithms.bc import BC
 from minitensor.rl.algorithms.d4pg import D4PG
+from minitensor.rl.algorithms.dagger import DAgger
 from minitensor.rl.algorithms.ddpg import DDPG
 from minitensor.rl.algorithms.dqn import DQN, Rainbow
 from minitensor.rl.algorithms.impala import IMPALA
@@ -50,6 +51,7 @@ ALGORITHMS: dict[str, type[Agent]] = {
         IMPALA,
         GA3C,
         BC,
+        DAgger,
     )
 }
 

@@ -69,7 +69,8 @@ def train(
 
     Settings come from the defaults, then `preset`, then the TOML file `config`, then the arguments. A run
     that is resumed keeps its own algorithm and settings, where none is named. `demos` names a Minari dataset
-    to learn from, `init` a run to fine-tune, and `eval_env` another environment to evaluate on.
+    to learn from, `teacher` a policy or a function to imitate by DAgger, `init` a run to fine-tune, and
+    `eval_env` another environment to evaluate on.
 
     `callback` is a `Callback`, a function of each row of metrics, or a list of them. Returning True stops
     the run.

@@ -120,6 +120,19 @@ def check_agent(path: state.PathLike, algo: str) -> None:
             ) from None
 
 
+def check_teacher(path: state.PathLike, teacher: str) -> None:
+    """A file may name a saved policy, which is data, or a function of the user's own."""
+    from minitensor.envs import untrusted
+
+    if ":" in teacher and not Path(teacher).exists():
+        try:
+            untrusted.check_own_function(teacher, _folder_that_came_with(_file_at(path)))
+        except untrusted.UntrustedError as error:
+            raise ValueError(
+                f"a file may not name the teacher {teacher!r}: {error}. If you trust it, name it with --teacher"
+            ) from None
+
+
 def _folder_that_came_with(path: Path) -> Path | None:
     """A run's folder may be a download. Any other settings file lies among the user's own code."""
     folder = path.parent

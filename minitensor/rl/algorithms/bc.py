@@ -10,6 +10,7 @@ from minitensor.checks import whole_number
 from minitensor.config.settings import defaults, setting
 from minitensor.functions import full
 from minitensor.nn.distributions import Categorical
+from minitensor.nn.layer import Layer
 from minitensor.nn.losses import MSELoss
 from minitensor.random import randint
 from minitensor.rl.actor import Actor
@@ -18,7 +19,7 @@ from minitensor.rl.agent_settings import AgentSettings
 from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.encoder_training import training_encoders
 from minitensor.rl.networks import Network
-from minitensor.spaces.actions import ChoiceActions
+from minitensor.spaces.actions import Actions, ChoiceActions
 from minitensor.spaces.schema import Steps
 from minitensor.tensor import Tensor
 
@@ -35,6 +36,20 @@ class ClonedActor(Actor):
 
     def choose(self, observation: Tensor, explore: bool) -> Tensor:
         return self.actions.best(self.network.predict(observation))
+
+
+def cloning_gradient(actor: Layer, actions: Actions, batch: Batch) -> Tensor:
+    """Backpropagate the mean of −log π(a | s), or for Box actions of (μ(s) − a)². Returns that loss."""
+    output = actor(batch.observation)
+    if isinstance(actions, ChoiceActions):
+        policy = Categorical(actions.scores(output))
+        d_log_prob = full((len(output), 1), -1 / len(output), output.dtype)
+        actor.compute_gradient(policy.gradient(batch.action, d_log_prob))
+        return -policy.log_prob(batch.action).mean()
+    mse = MSELoss()
+    loss = mse(output, batch.action)
+    actor.compute_gradient(mse.compute_gradient())
+    return loss
 
 
 class BC(Agent):
@@ -60,17 +75,8 @@ class BC(Agent):
         return {"actor_loss": loss}
 
     def actor_gradient(self, batch: Batch) -> Tensor:
-        """Backpropagate the mean of −log π(a | s), or for Box actions of (μ(s) − a)². Returns that loss."""
-        output = self.actor(batch.observation)
-        if isinstance(self.schema.actions, ChoiceActions):
-            policy = Categorical(self.schema.actions.scores(output))
-            d_log_prob = full((len(output), 1), -1 / len(output), output.dtype)
-            self.actor.compute_gradient(policy.gradient(batch.action, d_log_prob))
-            return -policy.log_prob(batch.action).mean()
-        mse = MSELoss()
-        loss = mse(output, batch.action)
-        self.actor.compute_gradient(mse.compute_gradient())
-        return loss
+        """Backpropagate the cloning loss, and return it."""
+        return cloning_gradient(self.actor, self.schema.actions, batch)
 
     def _keep_demonstrations(self, steps: Steps) -> None:
         self._demonstrations = Steps(steps.schema, {name: Tensor(t) for name, t in steps.tables.items()})

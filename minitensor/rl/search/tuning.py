@@ -249,6 +249,7 @@ class Search:
             "runner",
             "preset",
             "demos",
+            "teacher",
             "init",
             "eval_env",
             "eval_env_kwargs",
