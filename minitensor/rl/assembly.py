@@ -23,6 +23,7 @@ from minitensor.envs.wrappers import statistics_warning
 from minitensor.processes.ranks import Ranks
 from minitensor.rl import fine_tuning
 from minitensor.rl.agent import Agent, Task
+from minitensor.rl.algorithms.dagger import DAgger
 from minitensor.rl.configuration import Configuration, Plan
 from minitensor.rl.input_layout import additions_for
 from minitensor.rl.overrides import sees_only_observations
@@ -82,6 +83,7 @@ def assembled(given: Configuration, ranks: Ranks, networks: Mapping[str, Any]) -
         if given.init:
             fine_tuning.take_networks(agent, given.init, spaces)
         _show_demonstrations(agent, given.demos, plan.env_name)
+        _give_teacher(agent, given.teacher)
 
         saved = given.saved(agent.own_backend.name, plan, agent.settings)
         settings = {name: value for name, value in saved.items() if name != "env"}
@@ -192,6 +194,16 @@ def _symmetries(plan: Plan, single: Any) -> Sequence[Symmetry]:
     if "symmetries" in plan.named and not symmetries:
         warnings.warn(f"symmetries is on, but {plan.env_name} declares none", stacklevel=2)
     return symmetries
+
+
+def _give_teacher(agent: Agent, teacher: Any) -> None:
+    if not isinstance(agent, DAgger):
+        if teacher is not None:
+            raise ValueError(f"a teacher is for algo=dagger, and the agent is {agent.method_name().lower()}")
+    elif teacher is None:
+        raise ValueError("dagger imitates a teacher: name a run's folder or module:function with --teacher")
+    else:
+        agent.learn_from_teacher(teacher)
 
 
 def _show_demonstrations(agent: Agent, dataset: str, env_name: str) -> None:

@@ -23,7 +23,7 @@ from minitensor.config.settings import Settings
 from minitensor.datasets.demonstrations import folder_of
 from minitensor.envs import make
 from minitensor.envs.game import Game, game_in
-from minitensor.rl import fine_tuning, registry
+from minitensor.rl import fine_tuning, registry, teacher
 from minitensor.rl.agent import Agent
 from minitensor.rl.registry import ALGORITHMS, defaults_of, groups_of
 from minitensor.rl.runners.apex import ApexSettings
@@ -58,6 +58,7 @@ FREE = (
     "env.timeout",
     "env.reconnect_seconds",
     "demos",  # the folder, that is; its steps must be the same
+    "teacher",
     "init",
     "eval_env",
     "eval_env_kwargs",
@@ -70,7 +71,7 @@ FREE = (
     *TunerSettings.names(),
 )
 _LOW_FLOOR = 0.02  # of the learning rates: at this share, little is learnt
-_SOURCES = ("demos", "init", "eval_env", "eval_env_kwargs")
+_SOURCES = ("demos", "teacher", "init", "eval_env", "eval_env_kwargs")
 _GENERAL = ("env_id", "algo", "runner", "preset", *_SOURCES, *EXECUTION)
 _NONE_MEANS_UNSET = ("algo", "runner", "preset", "steps", "seed", "env_kwargs", *_SOURCES, *EXECUTION)
 
@@ -212,6 +213,9 @@ class Configuration:
         if not isinstance(demos, str | os.PathLike):
             raise TypeError(f"demos must be a dataset's folder or id, got {demos!r}")
         self.demos = str(folder_of(demos)) if demos else ""
+        self.teacher = values.get("teacher")
+        if config is not None and self.teacher is not None and "teacher" not in self._given:
+            settings_file.check_teacher(config, str(self.teacher))
         self._read_evaluation_env()
         self._read_init(values.get("init"))
 
@@ -375,13 +379,16 @@ class Configuration:
             return self._agent, ""
         if resumed.get("algo") in ALGORITHMS:
             return ALGORITHMS[resumed["algo"]], "the run in this folder"
+        if self.teacher is not None:
+            return ALGORITHMS["dagger"], "a teacher"
         if self._runner == "apex":
             if env is not None and game_in(env):
                 raise ValueError("apex cannot train many agents: use ppo or mappo")
             return registry.agent_for_apex(make.action_space(env)) if env else (ALGORITHMS["dqn"], "")
         if self.init and fine_tuning.algo_of(self.init) in ALGORITHMS:
             source = ALGORITHMS[fine_tuning.algo_of(self.init)]
-            if source.needs_steps or self.demos:  # a cloned policy goes on by RL
+            imitates = not source.needs_steps or source is ALGORITHMS["dagger"]
+            if not imitates or self.demos:  # a cloned policy goes on by RL
                 return source, "the networks of init"
         if algo := algo_of_preset(self.preset):
             return ALGORITHMS[algo], f"the preset {self.preset}"
@@ -430,6 +437,8 @@ class Configuration:
             saved["runner"] = plan.runner
         if self.demos:
             saved["demos"] = self.demos
+        if teacher_name := teacher.name_of(self.teacher):
+            saved["teacher"] = teacher_name
         if self.init_name:
             saved["init"] = self.init_name
         eval_name = "" if self.eval_env is None else make.name_of(self.eval_env)

@@ -8,6 +8,7 @@ from typing import Any
 
 from minitensor.config.settings import defaults, keys, setting
 from minitensor.nn.layer import Layer
+from minitensor.random import randn
 from minitensor.rl.actor import Actor
 from minitensor.rl.agent import Agent, Task
 from minitensor.rl.algorithms.bc import ClonedActor, cloning_gradient
@@ -28,6 +29,10 @@ def _key(name: str, value: Any) -> str:
 @defaults(min_std=0.01, random_steps=200, random_actions=0.05)
 class DAggerSettings(OffPolicySettings):
     actor_lr: float = setting(1e-3, "Adam's learning rate for the actor", "[0, inf)", tunable=True)
+    weight_decay: float = setting(
+        0.1, "as in AdamW. It keeps the actor from learning episodes by heart", "[0, inf)"
+    )
+    input_noise: float = setting(0.0, "x", "[0, inf)")
     privileged: tuple[str, ...] = setting((), "keys of the observation that only the teacher sees", keys)
     teacher_key: str = setting("", "if not empty, the teacher gets only this key, which is privileged", _key)
 
@@ -56,7 +61,8 @@ class DAgger(OffPolicyAgent):
 
     def build(self, actor: Network | None = None) -> None:
         self.actor = self.network("actor", actor, self.input_size, self.schema.actions.outputs)
-        self.actor_optimizer = self.adam(self.actor.parameters(), "actor_lr")
+        decay = {"weight_decay": self.settings.weight_decay, "decoupled_weight_decay": True}
+        self.actor_optimizer = self.adam(self.actor.parameters(), "actor_lr", **decay)
 
     def make_actor(self) -> Actor:
         return ClonedActor(self, self.actor)
@@ -79,6 +85,11 @@ class DAgger(OffPolicyAgent):
         super().store_steps(labelled)
 
     def learn(self, batch: Batch) -> Losses:
+        if self.settings.input_noise:
+            batch = Batch(
+                observation=batch.observation + self.settings.input_noise * randn(*batch.observation.shape),
+                action=batch.action,
+            )
         loss = cloning_gradient(self.actor, self.schema.actions, batch)
         self.apply_gradients(self.actor_optimizer)
         return {"actor_loss": loss}
