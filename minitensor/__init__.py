@@ -1,6 +1,6 @@
 """Small neural networks and RL agents, with hand-written backprop and recorded steps.
 
-The names in `__all__` here and in `optim`, `rl` and `tasks` are public; all else is internal.
+The names in `__all__` here and in `optim`, `rl`, `tasks` and `vision` are public; all else is internal.
 """
 
 from __future__ import annotations
@@ -87,6 +87,7 @@ from minitensor.tensor import Tensor
 if TYPE_CHECKING:
     from minitensor import rl as rl
     from minitensor import tasks as tasks
+    from minitensor import vision as vision
     from minitensor.envs.remote.client import RemoteEnv
     from minitensor.policy.export.network import export
     from minitensor.runs.policy_file import load_policy
@@ -212,6 +213,6 @@ if not TYPE_CHECKING:
             return importlib.import_module("minitensor.policy.export.network").export
         if name == "RemoteEnv":
             return importlib.import_module("minitensor.envs.remote.client").RemoteEnv
-        if name in ("rl", "tasks"):
+        if name in ("rl", "tasks", "vision"):
             return importlib.import_module(f"minitensor.{name}")
         raise AttributeError(f"module 'minitensor' has no attribute {name!r}")

@@ -52,7 +52,9 @@ def run(args: argparse.Namespace) -> None:
     from minitensor.envs.game import check_has_one_agent
     from minitensor.envs.preprocessing import Preprocessing
     from minitensor.envs.stalls import unstalled
+    from minitensor.policy.joined import JoinedPolicy
     from minitensor.policy.policy import Policy, check_fits
+    from minitensor.policy.stage import as_seen_by
     from minitensor.rl.teacher import is_script, policy_named
     from minitensor.runs.policy_file import load_policy
     from minitensor.runs.progress import scores
@@ -73,11 +75,14 @@ def run(args: argparse.Namespace) -> None:
         name, env_arguments = arguments.environment_of(args)
     with make.opened_single(name, env_arguments) as raw:
         check_has_one_agent(raw, "record")
-        env = preprocessing.wrap(raw)
+        env = raw
         if isinstance(policy, Policy):
+            env = as_seen_by(policy, raw)
             check_fits(policy, *make.spaces(env))
             policy = unstalled(policy, env)
         can_be_cloned = env.action_space.shape is not None  # BC takes no Dict or Tuple
+        if isinstance(policy, JoinedPolicy) and env is not raw:  # `name` would give it no cameras
+            can_be_cloned = False
         played = record(env, policy, args.out, count, seed)
     steps = sum(episode.length for episode in played)
     print(f"wrote {args.out}: {count} episodes, {steps:,} steps, {scores(*outcome.averages(played))}")

@@ -21,7 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from minitensor.envs import make, rendering
+    from minitensor.policy.joined import JoinedPolicy
     from minitensor.policy.stage import staged
+    from minitensor.runs.overlay import with_keypoints
     from minitensor.runs.policy_file import load_policy
     from minitensor.runs.video import writer_for
 
@@ -33,8 +35,12 @@ def run(args: argparse.Namespace) -> None:
     )
     write = writer_for(out)
     name, env_arguments = arguments.environment_of(args)
-    with make.opened_single(name, env_arguments | {"render_mode": "rgb_array"}) as raw:
+    vision = policy.vision if isinstance(policy, JoinedPolicy) else None
+    if vision is None:  # otherwise the film is of its own cameras
+        env_arguments |= {"render_mode": "rgb_array"}
+    with make.opened_single(name, env_arguments) as raw:
         env, player = staged(policy, raw, arguments.opponent_of(args))
         rate = env.metadata.get("render_fps") or 30
-        write(rendering.frames(env, player, range(seed, seed + count), round(seconds * rate)), rate, width)
+        frames = rendering.frames(env, player, range(seed, seed + count), round(seconds * rate))
+        write(with_keypoints(frames, vision) if vision else frames, rate, width)
     print(f"wrote {out}")

@@ -10,6 +10,7 @@ import numpy as np
 from minitensor.envs import make
 from minitensor.envs.duel import Duel
 from minitensor.envs.game import AGENTS, Game, game_in
+from minitensor.policy.joined import JoinedPolicy
 from minitensor.policy.policy import Policy, check_fits
 from minitensor.policy.team import TeamPolicy
 
@@ -62,11 +63,20 @@ def duel_against(opponent: Policy, env: Any) -> Duel:
     return Duel(env, opponent)
 
 
+def as_seen_by(policy: Policy, raw: Any) -> Any:
+    """With the policy's preprocessing, or with its cameras if the environment has none of its own."""
+    if isinstance(policy, JoinedPolicy):
+        from minitensor.envs.camera.env import with_cameras  # here, so that others do not wait for MuJoCo
+
+        return with_cameras(raw, policy.vision.camera)
+    return policy.preprocessing.wrap(raw)
+
+
 def staged(policy: Policy, raw: Any, opponent: Policy | None = None) -> tuple[Any, Callable[..., Any]]:
     """The environment as the policy knew it in training, and the function that chooses its actions."""
     game = game_in(raw)
     if not (game or opponent or isinstance(policy, TeamPolicy)):
-        env = policy.preprocessing.wrap(raw)
+        env = as_seen_by(policy, raw)
         check_fits(policy, *make.spaces(env))
         return env, policy
 

@@ -85,7 +85,10 @@ class CameraEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         hide: Sequence[str] = (),
         look: Look | None = None,
         state: bool = False,
+        render_mode: str | None = None,
     ) -> None:
+        if render_mode not in (None, "rgb_array"):
+            raise unknown("render_mode", render_mode, ["rgb_array"])
         self.size = _checked_size(size)
         self._camera_specs = _checked_cameras(camera)
         self._masks = shapes.as_names("masks", masks)
@@ -121,8 +124,8 @@ class CameraEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
                 raise ValueError(f"keep names {key!r}, but the environment's observation is not a Dict")
             if key not in offered:
                 raise unknown("key in keep:", key, map(str, offered))
-            if key in (IMAGE, MASK, JOINTS, STATE):
-                raise ValueError(f"keep names {key!r}, which CameraEnv uses itself: rename that key")
+            if key in (IMAGE, MASK, JOINTS, STATE, "keypoints", "offsets"):
+                raise ValueError(f"keep names {key!r}, which cameras and controllers use: rename that key")
         return keys
 
     def _read_model(self) -> None:
@@ -179,11 +182,13 @@ class CameraEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         shift = self.look.camera_shift
         return [camera.viewpoint(self.data).moved(shift, self._rotation) for camera in self.cameras]
 
-    def follow_model(self) -> None:
-        """Call it after a reset, at which an environment may compile a new model."""
-        if self.model is not getattr(self.unwrapped, "model", None):
-            self.renderer.close()
-            self._read_model()
+    def follow_model(self) -> bool:
+        """Call it after a reset, at which an environment may compile a new model. Returns whether it did."""
+        if self.model is getattr(self.unwrapped, "model", None):
+            return False
+        self.renderer.close()
+        self._read_model()
+        return True
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
         state, info = self.env.reset(seed=seed, options=options)
@@ -243,6 +248,16 @@ class CameraEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
     def close(self) -> None:
         self.renderer.close()
         super().close()
+
+
+def with_cameras(env: make.AnyEnv, description: Mapping[str, Any]) -> make.AnyEnv:
+    """`env` in the CameraEnv that `describe` gave, unless it has images. A file may give no other argument."""
+    space, _ = make.spaces(env)
+    if isinstance(space, spaces.Dict) and IMAGE in space.spaces:
+        return env
+    return CameraEnv(
+        env, **{name: description.get(name) for name in ("camera", "size", "joints", "keep", "hide")}
+    )
 
 
 def joined(views: Sequence[Array]) -> Array:

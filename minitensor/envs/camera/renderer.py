@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import copy
-import os
-import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import mujoco
 import numpy as np
 
 from minitensor.backends.dtypes import Array
+from minitensor.envs.camera.canvas import Canvas
 from minitensor.envs.camera.look import Look
 from minitensor.envs.camera.shapes import NO_SHAPE
 from minitensor.envs.camera.viewpoint import Camera, Viewpoint
-from minitensor.envs.rendering import opengl_context
 
-_SHADOW_PIXELS = 1024  # along a side of the shadow map. MuJoCo's own 4,096 is for a large image
 _SPARE_GEOMS = 1000  # in a scene, for tendons and the like
 _FLAGS = mujoco.mjtRndFlag
 
@@ -27,9 +23,8 @@ class Renderer:
 
     def __init__(self, model: Any, size: tuple[int, int], hidden: Collection[int]) -> None:
         self._model = model
-        self._height, self._width = size
+        self._size = size
         self._hidden = set(hidden)
-        self._viewport = mujoco.MjrRect(0, 0, self._width, self._height)
         self._options = mujoco.MjvOption()
         self._scene = mujoco.MjvScene(model, maxgeom=model.ngeom + model.nsite + _SPARE_GEOMS)
         self._scene.flags[_FLAGS.mjRND_REFLECTION] = False
@@ -39,25 +34,7 @@ class Renderer:
         site_radii = np.linalg.norm(model.site_size, axis=1) + model.site_size[:, 0]
         self._radii = np.concatenate([np.where(model.geom_rbound > 0, model.geom_rbound, np.inf), site_radii])
         self._shapes: list[int] = []  # of the scene's geoms
-        self._opengl: Any = None
-        self._context: Any = None
-        self._owner = 0  # the process that opened them
-        self._free: Callable[[], object] = lambda: None
-
-    def _open(self) -> None:
-        """A forked worker cannot use its parent's context, so it opens its own."""
-        opengl = opengl_context(self._width, self._height)
-        opengl.make_current()
-        plain = copy.copy(self._model)
-        plain.vis.global_.offwidth = self._width
-        plain.vis.global_.offheight = self._height
-        plain.vis.quality.offsamples = 0  # multisampling triples the time, and blends the masks' edges
-        plain.vis.quality.shadowsize = _SHADOW_PIXELS
-        self._context = mujoco.MjrContext(plain, mujoco.mjtFontScale.mjFONTSCALE_50)
-        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
-        self._opengl = opengl
-        self._owner = os.getpid()
-        self._free = weakref.finalize(self, _free, opengl, self._context)
+        self._canvas: Canvas | None = None  # opened when it is first needed
 
     def compose(
         self,
@@ -68,9 +45,8 @@ class Renderer:
         colors: Mapping[int, Sequence[float]],
     ) -> None:
         """Set the scene, with the look's lights. `colors` are by shape."""
-        if self._owner != os.getpid():
-            self.close()
-            self._open()
+        if self._canvas is None or not self._canvas.is_usable():
+            self._canvas = Canvas(self._model, self._size)
         self._viewpoint = viewpoint
         everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(
@@ -118,13 +94,10 @@ class Renderer:
         ambient.ambient = [look.ambient] * 3
 
     def _render(self, as_segments: bool) -> Array:
-        self._opengl.make_current()
+        assert self._canvas is not None
         self._scene.flags[_FLAGS.mjRND_SEGMENT] = as_segments
         self._scene.flags[_FLAGS.mjRND_IDCOLOR] = as_segments
-        mujoco.mjr_render(self._viewport, self._scene, self._context)
-        pixels = np.empty((self._height, self._width, 3), np.uint8)
-        mujoco.mjr_readPixels(pixels, None, self._viewport, self._context)
-        return pixels[::-1].copy()  # OpenGL's rows run upwards
+        return self._canvas.draw(self._scene)
 
     def image(self) -> Array:
         """uint8 (height, width, 3)"""
@@ -138,21 +111,13 @@ class Renderer:
 
     def depth(self) -> Array:
         """Of what was last drawn: each pixel's distance along the camera's forward axis."""
-        buffer = np.empty((self._height, self._width), np.float32)
-        mujoco.mjr_readPixels(None, buffer, self._viewport, self._context)
+        assert self._canvas is not None
         near, far = self._viewpoint.near, self._viewpoint.far
-        return near / (1 - buffer[::-1].astype(float) * (1 - near / far))
+        return near / (1 - self._canvas.depth_buffer() * (1 - near / far))
 
     def close(self) -> None:
-        self._free()
-        self._owner = 0
-
-
-def _free(opengl: Any, context: Any) -> None:
-    """MuJoCo frees its buffers in whichever OpenGL context is current, so that must be their own."""
-    opengl.make_current()
-    context.free()
-    opengl.free()
+        if self._canvas is not None:
+            self._canvas.close()
 
 
 def _paint(geom: Any, color: Sequence[float]) -> None:

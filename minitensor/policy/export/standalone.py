@@ -9,8 +9,10 @@ from minitensor.functions import ones
 from minitensor.policy import batching
 from minitensor.policy.export import weights
 from minitensor.policy.export.model import identifier
+from minitensor.policy.joined import JoinedPolicy
 from minitensor.policy.policy import Inputs, Policy
 from minitensor.policy.team import TeamPolicy
+from minitensor.policy.vision import Vision
 from minitensor.spaces.actions import parts_of
 from minitensor.spaces.leaves import Leaf
 from minitensor.tensor import Tensor
@@ -90,6 +92,10 @@ def with_int8_weights(policy: Policy) -> Policy:
     if isinstance(policy, TeamPolicy):
         roles = [(agents, with_int8_weights(shared)) for agents, shared in policy.roles]
         rounded = TeamPolicy(roles, policy.is_self_play)
+    elif isinstance(policy, JoinedPolicy):
+        vision = policy.vision
+        vision = Vision(weights.rounded_to_int8(vision.trace), vision.keypoints, vision.camera)
+        rounded = JoinedPolicy(vision, with_int8_weights(policy.controller))
     else:
         rounded = Policy(policy.observations, policy.actions, weights.rounded_to_int8(policy.trace))
     rounded.uses_masks = policy.uses_masks
