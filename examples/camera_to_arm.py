@@ -15,13 +15,64 @@ import time
 from pathlib import Path
 
 import fetch_looks
-from pick_and_place import policy as teacher
+import numpy as np
+from pick_and_place import CLOSE, GAIN, OPEN
 
 import minitensor as mt
 from minitensor.vision import CameraEnv, join, train_controller, train_vision
 
 # The gripper is the controller's reference: its joints say where it is, wherever the camera has moved.
 KEYPOINTS = ["object0", "robot0:grip"]
+FRAMES = 10_000
+UPDATES = 4000
+STEPS = 120_000
+
+
+def teacher(state: dict[str, np.ndarray]) -> np.ndarray:
+    """A script that knows where the block is. Unlike pick_and_place.py's, it grasps from up to 3 cm aside.
+
+    A pixel is about a centimetre, so a student could seldom meet a tighter condition for closing.
+    """
+    to_block = state["observation"][6:9]
+    fingers = state["observation"][9:11].sum()
+    aside = np.linalg.norm(to_block[:2])
+    has_missed = fingers < 0.03  # the block is 5 cm wide
+    if aside > 0.03 or to_block[2] < -0.02 or has_missed:  # come down a funnel, so as not to push the block
+        move, grip = to_block + np.array([0, 0, np.clip(3 * (aside - 0.02), 0, 0.06)]), OPEN
+    elif fingers > 0.056:
+        move, grip = to_block, CLOSE
+    else:
+        move, grip = state["desired_goal"] - state["achieved_goal"], CLOSE
+    return np.append((GAIN * move).clip(-1, 1), grip)
+
+
+def train(
+    out: Path,
+    seed: int,
+    frames: int = FRAMES,
+    updates: int = UPDATES,
+    steps: int = STEPS,
+    photographs: Path | None = None,
+) -> None:
+    """Leave the joined policy in `out`, beside its two halves."""
+    shipped = fetch_looks.photographs(fetch_looks.TRAINING_PHOTOGRAPHS)
+    with fetch_looks.training() as env:
+        vision = train_vision(
+            env,
+            KEYPOINTS,
+            teacher,
+            photographs=photographs or shipped,
+            frames=frames,
+            updates=updates,
+            seed=seed,
+            progress=True,
+        )
+        out.mkdir(parents=True, exist_ok=True)
+        vision.save(out / "vision.safetensors")
+        controller = train_controller(
+            env, KEYPOINTS, teacher, steps=steps, seed=seed, out=out / "controller", progress=True
+        )
+    join(vision, controller, out)
 
 
 def success_rate(policy: mt.rl.Policy, env: CameraEnv, episodes: int) -> float:
@@ -44,9 +95,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--photographs", type=Path, help="a folder of your own; default: five of scikit-image's"
     )
-    parser.add_argument("--frames", type=int, default=10_000, help="rendered for the vision")
-    parser.add_argument("--updates", type=int, default=4000, help="of the vision")
-    parser.add_argument("--steps", type=int, default=80_000, help="of DAgger, for the controller")
+    parser.add_argument("--frames", type=int, default=FRAMES, help="rendered for the vision")
+    parser.add_argument("--updates", type=int, default=UPDATES, help="of the vision")
+    parser.add_argument("--steps", type=int, default=STEPS, help="of DAgger, for the controller")
     parser.add_argument("--episodes", type=int, default=100, help="in each look")
     args = parser.parse_args()
     if min(args.frames, args.updates, args.steps, args.episodes) < 1:
@@ -59,30 +110,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     began = time.monotonic()
-    photographs = fetch_looks.photographs(fetch_looks.TRAINING_PHOTOGRAPHS)
-    with fetch_looks.training() as env:
-        vision = train_vision(
-            env,
-            KEYPOINTS,
-            teacher,
-            photographs=args.photographs or photographs,
-            frames=args.frames,
-            updates=args.updates,
-            seed=args.seed,
-            progress=True,
-        )
-        args.out.mkdir(parents=True, exist_ok=True)
-        vision.save(args.out / "vision.safetensors")
-        controller = train_controller(
-            env,
-            KEYPOINTS,
-            teacher,
-            steps=args.steps,
-            seed=args.seed,
-            out=args.out / "controller",
-            progress=True,
-        )
-    join(vision, controller, args.out)
+    train(args.out, args.seed, args.frames, args.updates, args.steps, args.photographs)
     print(f"trained in {time.monotonic() - began:.0f} s. To film it: minitensor video {args.out}", flush=True)
 
     policy = mt.load_policy(args.out, compile=True)

@@ -177,7 +177,7 @@ def train_controller(
     steps: int = 50_000,
     camera_shift: float = 0.07,
     camera_turn: float = 3.0,
-    noise: float = 1.0,
+    noise: float = 0.5,
     seed: int = 0,
     out: state.PathLike | None = None,
     **settings: Any,
@@ -192,7 +192,12 @@ def train_controller(
     names = _checked_keypoints(env, keypoints)
     steps = whole_number("steps", steps)
     simulated = KeypointEnv(env, names, MountingError(camera_shift, camera_turn), real_number("noise", noise))
-    defaults: dict[str, Any] = {"hidden": [256, 256, 256], "actor_lr": 2e-3, "decay_steps": steps}
+    defaults: dict[str, Any] = {
+        "actor_lr": 2e-3,
+        "weight_decay": 0.5,
+        "updates_per_step": 0.5,
+        "decay_steps": steps,
+    }
     return train(
         simulated, "dagger", steps, seed, out, teacher=teacher, teacher_key=STATE, **defaults | settings
     )

@@ -8,7 +8,6 @@ from typing import Any
 
 from minitensor.config.settings import defaults, keys, setting
 from minitensor.nn.layer import Layer
-from minitensor.random import randn
 from minitensor.rl.actor import Actor
 from minitensor.rl.agent import Agent, Task
 from minitensor.rl.algorithms.bc import ClonedActor, cloning_gradient
@@ -32,7 +31,6 @@ class DAggerSettings(OffPolicySettings):
     weight_decay: float = setting(
         0.1, "as in AdamW. It keeps the actor from learning episodes by heart", "[0, inf)"
     )
-    input_noise: float = setting(0.0, "x", "[0, inf)")
     privileged: tuple[str, ...] = setting((), "keys of the observation that only the teacher sees", keys)
     teacher_key: str = setting("", "if not empty, the teacher gets only this key, which is privileged", _key)
 
@@ -85,11 +83,6 @@ class DAgger(OffPolicyAgent):
         super().store_steps(labelled)
 
     def learn(self, batch: Batch) -> Losses:
-        if self.settings.input_noise:
-            batch = Batch(
-                observation=batch.observation + self.settings.input_noise * randn(*batch.observation.shape),
-                action=batch.action,
-            )
         loss = cloning_gradient(self.actor, self.schema.actions, batch)
         self.apply_gradients(self.actor_optimizer)
         return {"actor_loss": loss}
