@@ -49,6 +49,7 @@ bench: $(VENV)/.installed-bench
 	$(BIN)/python benchmarks/fetch_tasks.py
 	$(BIN)/python benchmarks/atari.py speed
 	$(BIN)/python benchmarks/frames.py
+	$(BIN)/python benchmarks/camera.py speed
 	$(BIN)/python benchmarks/long_run.py checkpoint
 	$(BIN)/python benchmarks/long_run.py memory
 
@@ -64,5 +65,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/python -m pip install --quiet --editable ".[$*,viz,stats,onnx,mpi,demos,atari,games,tune]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*,viz,stats,onnx,mpi,demos,atari,games,tune,vision]"
 	touch $@ $(VENV)/.installed

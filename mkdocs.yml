@@ -24,6 +24,7 @@ nav:
       - pixels.md
       - atari.md
       - fetch.md
+      - camera.md
   - Many agents and runs:
       - teams.md
       - self-play.md

@@ -52,10 +52,11 @@ def pytest_generate_tests(metafunc):
 
 
 def has_a_slow_fixture(item):
-    """Whether it starts MPI ranks, or needs PyTorch, CuPy, or the g++ that builds the CUDA emulator."""
+    """Whether it starts MPI ranks, or needs PyTorch, CuPy, OpenGL, or g++ to build the CUDA emulator."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     is_on_cuda = str(parameters.get("backend")).startswith("cuda")
-    return is_on_cuda or bool({"mpiexec", "torch", "cupy", "cuda", "emulated"} & set(item.fixturenames))
+    slow_fixtures = {"mpiexec", "torch", "cupy", "cuda", "emulated", "opengl"}
+    return is_on_cuda or bool(slow_fixtures & set(item.fixturenames))
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects by marker

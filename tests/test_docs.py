@@ -152,7 +152,7 @@ def default_for(algo, cell):
 
 
 def as_typed(value):
-    return str(list(value) if isinstance(value, tuple) else value).lower()
+    return str(list(value) if isinstance(value, tuple) else value).lower() or '""'
 
 
 @pytest.mark.parametrize("algo", registry.ALGORITHMS)
@@ -168,6 +168,7 @@ def test_the_settings_page_lists_every_setting_and_no_other():
     names = {
         "runner",
         "demos",
+        "teacher",
         "init",
         "env_kwargs",
         "eval_env",
@@ -233,7 +234,7 @@ def has_docstring(owner, member):
 
 
 def public_names():
-    for package in (mt, mt.optim, mt.rl, mt.tasks):
+    for package in (mt, mt.optim, mt.rl, mt.tasks, mt.vision):
         yield from (f"{package.__name__}.{name}" for name in package.__all__)
 
 

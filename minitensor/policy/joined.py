@@ -31,9 +31,8 @@ def _check_halves(vision: Vision, controller: Policy) -> None:
     """A controller takes each keypoint under its name, so it works with any vision that finds those."""
     leaves = _keypoint_leaves(controller)
     if not leaves or controller.observations.images:
-        raise ValueError(
-            f"a controller takes keypoints and no images, and this policy takes {controller.observations.summary()}"
-        )
+        takes = controller.observations.summary()
+        raise ValueError(f"a controller takes keypoints and no images, and this policy takes {takes}")
     if missing := [name for name in _names_for(controller) if name not in vision.keypoints]:
         raise ValueError(
             f"the controller needs the keypoints {missing}, and the vision finds {vision.keypoints}"
@@ -67,9 +66,8 @@ class JoinedPolicy(Policy):
 
     def _act(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         vision = self.vision
-        keypoints = vision.locate(
-            inputs.pixels.reshape(vision.views, 3, *vision.size)
-        )  # (views, keypoints, 2)
+        images = inputs.pixels.reshape(vision.views, 3, *vision.size)
+        keypoints = vision.locate(images)  # (views, keypoints, 2)
         found = controller_inputs(
             {name: keypoints[:, vision.keypoints.index(name)] for name in _names_for(self.controller)}
         )

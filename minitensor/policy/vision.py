@@ -19,10 +19,7 @@ _MOST_ROWS = 64  # computed at a time, which bounds the memory
 
 
 class Vision:
-    """Call it with a `CameraEnv`'s image, or with a batch of them, to get the keypoints (..., keypoints, 2).
-
-    Each is (x, y): from −1 at the image's left and top edges to 1 at its right and bottom ones.
-    """
+    """A trained network that finds keypoints in an image. `train_vision` makes one."""
 
     def __init__(
         self, trace: Trace, keypoints: Sequence[str], camera: Mapping[str, Any], env_name: str = ""
@@ -44,12 +41,16 @@ class Vision:
         return keypoints
 
     def __call__(self, image: Any) -> Array:
+        """From uint8 images (..., height, width, 3) to their keypoints (..., keypoints, 2).
+
+        Each is (x, y): from −1 at the image's left and top edges to 1 at its right and bottom ones.
+        """
         images = np.asarray(image)
         height, width = self.size
         if images.shape[-3:] != (height, width, 3):
             raise ValueError(
-                f"this vision takes images of shape ({height}, {width}, 3), as height, width and RGB, and this "
-                f"one has {images.shape}. Crop and resize it to match the camera that it was trained for"
+                f"this vision takes images of shape ({height}, {width}, 3), as height, width and RGB, and "
+                f"this one has {images.shape}. Crop and resize it to match the camera that it was trained for"
             )
         if images.dtype != np.uint8:
             raise TypeError(f"an image must be uint8, from 0 to 255; got {images.dtype}")

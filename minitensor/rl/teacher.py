@@ -34,7 +34,7 @@ def _imported(name: str) -> Any:
 
 
 def policy_named(source: Any) -> Callable[..., Any]:
-    """From a run's folder, a policy file, "module:function", a function, or a class, of which one is made."""
+    """From a run's folder, a policy file, "module:function", a function, or a class to make one of."""
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         source = _imported(name) if is_script(name) else load_policy(name)
@@ -80,7 +80,7 @@ class Teacher:
         self._has_memory = getattr(self._policy, "has_memory", hasattr(self._policy, "reset"))
         self._by_copy: dict[int, Any] = {}  # one with memory follows a single copy of the environment
 
-    def _follower_of(self, number: int) -> Any:
+    def _policy_for(self, number: int) -> Any:
         if not self._by_copy:
             self._by_copy[number] = self._policy
         elif number not in self._by_copy and isinstance(self._policy, Policy):
@@ -100,7 +100,7 @@ class Teacher:
 
         labels = np.empty((len(steps), actions.width), np.float32)
         for at in range(len(steps)):
-            policy = self._follower_of(int(steps["copy"][at])) if self._has_memory else self._policy
+            policy = self._policy_for(int(steps["copy"][at])) if self._has_memory else self._policy
             if self._has_memory and steps["begins"][at]:
                 policy.reset()  # type: ignore[union-attr]
             mask = {"mask": steps["observation"][at, layout.mask]} if takes_masks else {}

@@ -129,7 +129,8 @@ def check_teacher(path: state.PathLike, teacher: str) -> None:
             untrusted.check_own_function(teacher, _folder_that_came_with(_file_at(path)))
         except untrusted.UntrustedError as error:
             raise ValueError(
-                f"a file may not name the teacher {teacher!r}: {error}. If you trust it, name it with --teacher"
+                f"a file may not name the teacher {teacher!r}: {error}. "
+                "If you trust it, name it with --teacher"
             ) from None
 
 

@@ -3,6 +3,7 @@
 from minitensor.envs.camera.env import CameraEnv
 from minitensor.envs.camera.look import Look
 from minitensor.policy.vision import Vision
-from minitensor.vision.training import join, train_controller, train_vision
+from minitensor.vision.joining import join
+from minitensor.vision.training import train_controller, train_vision
 
 __all__ = ["CameraEnv", "Look", "Vision", "join", "train_controller", "train_vision"]

@@ -114,7 +114,7 @@ def render_frames(
     mounting: MountingError | None,
     seed: int,
 ) -> Frames:
-    """With `mounting`, each frame has its own camera pose, lighting and colours. Otherwise, the env's look."""
+    """They are in the env's look. With `mounting`, each has its own camera pose, lighting and colours."""
     generator = np.random.default_rng(seed)
     frames = Frames(
         images=np.zeros((count, 3, *env.size), np.uint8),
@@ -125,6 +125,7 @@ def render_frames(
     model = None
     for at, _ in zip(range(count), _moments(env.env, teacher, seed, generator), strict=False):
         env.follow_model()
+        env.choose_look(training_seed(seed, at))
         if model is not env.model:
             model = env.model
             points = shapes.Points(model, keypoints)
@@ -136,10 +137,10 @@ def render_frames(
             image, _ = env.photograph(camera, viewpoint, with_shapes=False)
         else:
             viewpoint = mounting.moved(viewpoint, generator)
-            colors = env.colors | _random_colors(layers_of_shapes, generator)
-            env.renderer.compose(env.data, camera, viewpoint, _random_lighting(env.look, generator), colors)
-            image = env.renderer.image()
-            layers = layers_of_shapes[env.renderer.shapes()]
+            colors = _random_colors(layers_of_shapes, generator)
+            lighting = _random_lighting(env.look, generator)
+            image, seen = env.photograph(camera, viewpoint, True, lighting, colors)
+            layers = layers_of_shapes[seen]
             frames.layers[at] = layers
             frames.shading[at] = _shading(image, layers)
         frames.images[at] = image.transpose(2, 0, 1)

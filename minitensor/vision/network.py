@@ -59,7 +59,7 @@ class KeypointNetwork:
         self._cell_size = Tensor([2 * stride / size[1], 2 * stride / size[0]], "float32")
 
     def _split(self, output: Tensor) -> tuple[Tensor, Tensor]:
-        """Scores (batch, keypoints, 1, cells), and each cell's guess (batch, keypoints, 2, cells), in cells."""
+        """Each cell's score (batch, keypoints, 1, cells), and its guess (batch, keypoints, 2, cells)."""
         maps = output.reshape(len(output), -1, 3, self._centres.shape[1])
         return maps[:, :, :1], self._centres + maps[:, :, 1:]
 

@@ -1,13 +1,11 @@
-"""Training the two halves, and joining them."""
+"""Training the two halves: a vision, and a controller."""
 
 from __future__ import annotations
 
 import math
-import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,17 +21,12 @@ from minitensor.envs.camera.photographs import pillow, read_photographs
 from minitensor.envs.camera.shapes import Points, as_names
 from minitensor.optim.adam import AdamW
 from minitensor.optim.lr_scheduler import CosineAnnealingLR
-from minitensor.policy.joined import JoinedPolicy
-from minitensor.policy.policy import Policy
 from minitensor.policy.trace import record
 from minitensor.policy.vision import Vision
 from minitensor.random import drawing_from, new_stream, randint
 from minitensor.rl.teacher import check_teacher_fits, policy_named
 from minitensor.rl.training import Run, train
-from minitensor.runs.folder import POLICY_FILE, SETTINGS_FILE
-from minitensor.runs.policy_file import load_policy
 from minitensor.runs.progress import say
-from minitensor.runs.settings_file import write_settings
 from minitensor.tensor import Tensor
 from minitensor.vision.augmentation import Augmentation
 from minitensor.vision.frames import Frames, render_frames
@@ -66,8 +59,8 @@ def _check_memory(frames: int, size: tuple[int, int]) -> None:
     free = min(limits.available_memory(), limits.available_address_space())
     if needed > free:
         raise MemoryError(
-            f"{frames:,} frames of {size[0]}×{size[1]} need {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} "
-            "GiB is free: use fewer frames, or a smaller size"
+            f"{frames:,} frames of {size[0]}×{size[1]} need {needed / 2**30:,.1f} GiB, and "
+            f"{free / 2**30:,.1f} GiB is free: use fewer frames, or a smaller size"
         )
 
 
@@ -101,7 +94,7 @@ def train_vision(
         teacher = policy_named(teacher)
         check_teacher_fits(teacher, *make.spaces(env.env))
     if photographs is not None and not randomize:
-        raise ValueError("photographs are for randomising: leave out them or randomize=False")
+        raise ValueError("photographs are pasted in only while randomising: leave out randomize=False")
     if randomize:
         pillow()  # so that it is not found missing after the rendering
     side = max(_PHOTOGRAPH_SIDE, *env.size)
@@ -201,37 +194,3 @@ def train_controller(
     return train(
         simulated, "dagger", steps, seed, out, teacher=teacher, teacher_key=STATE, **defaults | settings
     )
-
-
-def join(
-    vision: Vision | state.PathLike,
-    controller: Run | Policy | state.PathLike,
-    out: state.PathLike | None = None,
-) -> JoinedPolicy:
-    """One policy, from a `CameraEnv`'s observation to the action. Each half may be given by its path.
-
-    Its attributes `vision` and `controller` are the halves. With `out`, it is also saved in that folder, for
-    `minitensor eval`, `video` and `export`.
-    """
-    if isinstance(vision, str | os.PathLike):
-        vision = Vision.load(vision)
-    if isinstance(controller, str | os.PathLike):
-        controller = load_policy(controller)
-    if isinstance(controller, Run):
-        controller = controller.policy
-    if not isinstance(vision, Vision) or not isinstance(controller, Policy):
-        raise TypeError(
-            f"join takes a Vision and then a controller, got a {type(vision).__name__} and a "
-            f"{type(controller).__name__}"
-        )
-    policy = JoinedPolicy(vision, controller)
-    if out is not None:
-        folder = Path(out)
-        if any((folder / name).exists() for name in (POLICY_FILE, SETTINGS_FILE)):
-            raise FileExistsError(
-                f"{out} already holds a run: choose another folder, so that nothing is overwritten"
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-        policy.save(folder / POLICY_FILE)
-        write_settings(folder, {"env_id": vision.env_name})
-    return policy

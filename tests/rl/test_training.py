@@ -144,7 +144,7 @@ def test_the_docs_list_every_setting_with_its_default():
     for algo, agent in ALGORITHMS.items():
         for field in (field for group in groups_of(agent) for field in dataclasses.fields(group)):
             default = getattr(agent, "replay_defaults", {}).get(field.name, field.default)
-            default = str(list(default) if isinstance(default, tuple) else default).lower()
+            default = str(list(default) if isinstance(default, tuple) else default).lower() or '""'
             usual, *others = re.search(rf"\| `{field.name}` \| (.*?) \|", page)[1].split("; ")
             own = [
                 other.partition(": ")[2] for other in others if algo in other.partition(": ")[0].split(", ")

@@ -144,9 +144,9 @@ class CameraEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._positions, self._speeds = shapes.joint_columns(model, joints)
         self._textures = Textures(model, self.look, self.size)
         self._textures.choose(self._generator)
-        self.colors: dict[int, Sequence[float]] = {}  # by shape
+        self._colors: dict[int, Sequence[float]] = {}  # by shape
         for name, color in self.look.colors.items():
-            self.colors |= dict.fromkeys(shapes.shapes_named(model, name), color)
+            self._colors |= dict.fromkeys(shapes.shapes_named(model, name), color)
         hidden = [shape for name in self._hide for shape in shapes.shapes_named(model, name)]
         self.renderer = Renderer(model, self.size, hidden)
 
@@ -190,12 +190,16 @@ class CameraEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._read_model()
         return True
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
-        state, info = self.env.reset(seed=seed, options=options)
-        self.follow_model()
+    def choose_look(self, seed: int | None) -> None:
+        """Draw the look's photographs anew. A seed decides them, and the sensor's noise."""
         if seed is not None:
             self._generator = np.random.default_rng(seed).spawn(1)[0]
         self._textures.choose(self._generator)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+        state, info = self.env.reset(seed=seed, options=options)
+        self.follow_model()
+        self.choose_look(seed)
         return self._observe(state), info
 
     def step(self, action: Any) -> tuple[dict[str, Any], Any, bool, bool, dict[str, Any]]:
@@ -221,11 +225,21 @@ class CameraEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
             observation[STATE] = state
         return observation
 
-    def photograph(self, camera: Camera, viewpoint: Viewpoint, with_shapes: bool) -> tuple[Array, Any]:
-        """An image in this look, and the shape at each pixel if that is asked for."""
+    def photograph(
+        self,
+        camera: Camera,
+        viewpoint: Viewpoint,
+        with_shapes: bool,
+        lighting: Look | None = None,
+        colors: Mapping[int, Sequence[float]] | None = None,
+    ) -> tuple[Array, Any]:
+        """An image in this look, and the shape at each pixel if that is asked for.
+
+        The lights of `lighting`, and the `colors` of shapes, replace the look's own.
+        """
         renderer = self.renderer
-        colors = self.colors | dict.fromkeys(self._textures.geoms, _WHITE)
-        renderer.compose(self.data, camera, viewpoint, self.look, colors)
+        colors = {**self._colors, **(colors or {}), **dict.fromkeys(self._textures.geoms, _WHITE)}
+        renderer.compose(self.data, camera, viewpoint, lighting or self.look, colors)
         image = renderer.image()
         seen = renderer.shapes() if with_shapes or self._textures else None
         if seen is not None and self._textures:
@@ -251,7 +265,7 @@ class CameraEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 def with_cameras(env: make.AnyEnv, description: Mapping[str, Any]) -> make.AnyEnv:
-    """`env` in the CameraEnv that `describe` gave, unless it has images. A file may give no other argument."""
+    """`env` in the CameraEnv that `describe` gave, unless it has images. Other arguments are ignored."""
     space, _ = make.spaces(env)
     if isinstance(space, spaces.Dict) and IMAGE in space.spaces:
         return env

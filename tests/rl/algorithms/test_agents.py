@@ -15,8 +15,8 @@ from minitensor.tasks import TensorEnv
 from tests.runs import timeless, train_in_pieces
 from tests.toy_envs import Point, Target, goal_space
 
-# For the other two, see test_imitation.py and test_teams.py.
-ALGORITHMS = {name: agent for name, agent in WITH_CLONING.items() if name not in ("bc", "mappo")}
+# For the other three, see test_imitation.py, test_dagger.py and test_teams.py.
+ALGORITHMS = {name: agent for name, agent in WITH_CLONING.items() if name not in ("bc", "dagger", "mappo")}
 ON_POLICY = ["reinforce", "a2c", "ppo", "trpo"]
 ASYNCHRONOUS = ["a3c", "impala", "ga3c"]  # here they run in step; tests/rl/runners has their own runners
 CONTINUOUS, DISCRETE = ["ddpg", "td3", "sac", "tqc", "d4pg"], ["dqn", "rainbow"]
