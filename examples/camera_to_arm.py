@@ -23,9 +23,9 @@ from minitensor.vision import CameraEnv, join, train_controller, train_vision
 
 # The gripper is the controller's reference: its joints say where it is, wherever the camera has moved.
 KEYPOINTS = ["object0", "robot0:grip"]
-FRAMES = 10_000
-UPDATES = 4000
-STEPS = 120_000
+FRAMES = 12_000
+UPDATES = 6500
+STEPS = 100_000
 
 
 def teacher(state: dict[str, np.ndarray]) -> np.ndarray:

@@ -62,11 +62,12 @@ class Augmentation:
     def _scenery(self, images: Tensor, layers: Tensor, shading: Tensor) -> Tensor:
         count = len(images)
         sky = self._backdrop(count)
-        scenery = where((layers == SKY) & _sometimes(count, 0.85), sky, images)
+        scenery = where((layers == SKY) & _sometimes(count, 0.9), sky, images)
         for layer in (SURFACES, OTHER_SURFACES):  # a new texture keeps the old shadows
-            is_covered = (layers == layer) & _sometimes(count, 0.85)
+            is_covered = (layers == layer) & _sometimes(count, 0.9)
             scenery = where(is_covered, self._backdrop(count) * shading, scenery)
         scenery = where(_sometimes(count, 0.1), sky, scenery)  # only the robot and its objects are left
+        scenery = where(_sometimes(count, 0.12), images, scenery)  # or all stays as it was rendered
 
         sheets = _sample(self._distractors, count)
         opacity = sheets[:, 3:] / 255

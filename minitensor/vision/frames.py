@@ -23,6 +23,7 @@ from minitensor.vision.mounting import MountingError
 SKY, SURFACES, OTHER_SURFACES, MOVING, TRACKED = range(5)
 _LONGEST_EPISODE = 200  # steps. More episodes give more placements of the objects
 _FRAMES_PER_EPISODE = 12  # about, in a whole one
+_SMALLEST_SURFACE = 0.01  # as a share of the image
 
 
 class Frames(NamedTuple):
@@ -41,7 +42,22 @@ def _layers_of_shapes(model: Any, keypoints: Sequence[str]) -> Array:
     layers = np.full(len(bodies) + 1, MOVING, np.uint8)
     layers[np.flatnonzero(is_fixed)] = np.resize([SURFACES, OTHER_SURFACES], is_fixed.sum())
     layers[shapes.numbering(model, keypoints) > 0] = TRACKED
+    for name, site in shapes.ids_by_name(model, "site").items():
+        if name in keypoints:  # a site is often invisible, and is then found by the body that carries it
+            layers[np.flatnonzero((bodies == model.site_bodyid[site]) & ~is_fixed)] = TRACKED
     layers[shapes.NO_SHAPE] = SKY
+    return layers
+
+
+def _layers_of_pixels(layers_of_shapes: Array, seen: Array) -> Array:
+    """A small fixture, such as a robot's base, is kept like the robot.
+
+    If it were pasted over, the network would never learn that it is not one of the objects.
+    """
+    layers: Array = layers_of_shapes[seen]
+    areas = np.bincount(seen.ravel() - shapes.NO_SHAPE)[seen - shapes.NO_SHAPE]
+    is_surface = (layers == SURFACES) | (layers == OTHER_SURFACES)
+    layers[is_surface & (areas < _SMALLEST_SURFACE * seen.size)] = MOVING
     return layers
 
 
@@ -50,8 +66,9 @@ def _moments(
 ) -> Iterator[None]:
     """Plays for ever, and pauses at the moments that are to be drawn.
 
-    Some of the teacher's actions are replaced by random ones, since a controller will stray from its path.
-    Episodes are cut at random, since a teacher that has finished stands still.
+    In most episodes some of the teacher's actions are replaced by random ones, since a controller will stray
+    from its path. The others show the task done, when the hand often hides its object. Episodes are cut at
+    random, since a teacher that has finished stands still.
     """
     actions = actions_of(make.action_space(env))
     longest = min(make.time_limit(env) or _LONGEST_EPISODE, _LONGEST_EPISODE)
@@ -61,8 +78,8 @@ def _moments(
         if hasattr(teacher, "reset"):
             teacher.reset()  # type: ignore[union-attr]
         yield
-        chance_of_straying = generator.uniform(0, 0.6)
-        for _ in range(1 + int(longest * generator.random() ** 2)):
+        chance_of_straying = max(generator.uniform(-0.3, 0.6), 0)
+        for _ in range(1 + int(longest * generator.random() ** 1.5)):
             action = teacher(state) if teacher else None
             if teacher is None or generator.random() < chance_of_straying:
                 action = random_action(actions, None, generator)
@@ -89,7 +106,7 @@ def _random_lighting(look: Look, generator: np.random.Generator) -> Look:
 def _random_colors(layers: Array, generator: np.random.Generator) -> dict[int, Sequence[float]]:
     """By shape. Tracked objects mostly keep their own, since colour may be all that tells two apart."""
     chances = np.zeros(TRACKED + 1)
-    chances[[SURFACES, OTHER_SURFACES]] = 0.8
+    chances[[SURFACES, OTHER_SURFACES]] = generator.choice([0, 0.8])
     chances[MOVING] = generator.choice([0, 0.2, 0.8], p=[0.5, 0.3, 0.2])
     chances[TRACKED] = 0.1
     painted = np.flatnonzero(generator.random(len(layers)) < chances[layers])
@@ -140,7 +157,7 @@ def render_frames(
             colors = _random_colors(layers_of_shapes, generator)
             lighting = _random_lighting(env.look, generator)
             image, seen = env.photograph(camera, viewpoint, True, lighting, colors)
-            layers = layers_of_shapes[seen]
+            layers = _layers_of_pixels(layers_of_shapes, seen)
             frames.layers[at] = layers
             frames.shading[at] = _shading(image, layers)
         frames.images[at] = image.transpose(2, 0, 1)

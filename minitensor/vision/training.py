@@ -35,10 +35,12 @@ from minitensor.vision.mounting import MountingError
 from minitensor.vision.network import KeypointNetwork
 
 _BATCH_SIZE = 32
-_LEARNING_RATE = 4e-3
-_WEIGHT_DECAY = 0.02
+_LEARNING_RATE = 8e-3
+_WEIGHT_DECAY = 0.05
 _PHOTOGRAPH_SIDE = 256  # the least, in pixels, that a photograph is shrunk to
 _REPORTS = 10
+_TEST_FRAMES = 200
+_MISS = 3  # pixels
 # Bytes for each pixel of an image: in the frames, which are held twice at one point, and in a training step.
 _FRAME_BYTES = 10
 _STEP_BYTES = 200 * _BATCH_SIZE
@@ -83,6 +85,7 @@ def train_vision(
     It renders `frames` moments of the `teacher`'s play, or of random play, and learns from `updates` batches
     of them. With `randomize`, their colours, lighting, scenery and noise vary, and the camera moves by up to
     `camera_shift` metres and `camera_turn` degrees. `photographs` is a folder, a file or a list, to paste in.
+    With `progress`, it prints the loss, and then each keypoint's error in the env's own look.
     """
     names = _checked_keypoints(env, keypoints)
     frames = whole_number("frames", frames)
@@ -119,7 +122,21 @@ def train_vision(
         )
         _fit(network, rendered, augmentation, updates, report)
     trace = record(lambda image: [network.locate(image)], ((3, *env.size), UINT8))
-    return Vision(trace, names, env.describe(), env.env_name)
+    vision = Vision(trace, names, env.describe(), env.env_name)
+    if progress:
+        _report_errors(vision, render_frames(env, names, teacher, min(frames, _TEST_FRAMES), None, seed + 1))
+    return vision
+
+
+def _report_errors(vision: Vision, frames: Frames) -> None:
+    found = vision(frames.images.transpose(0, 2, 3, 1))
+    in_pixels = (found - frames.keypoints) / 2 * vision.size[::-1]
+    distances = np.linalg.norm(in_pixels, axis=2)  # (frames, keypoints)
+    for name, errors in zip(vision.keypoints, distances.T, strict=True):
+        say(
+            f"vision: {name} has a median error of {np.median(errors):.1f} pixels, "
+            f"and is over {_MISS} off in {np.mean(errors > _MISS):.0%} of {len(errors)} new frames"
+        )
 
 
 def _warn_of_points_out_of_view(names: Sequence[str], keypoints: np.ndarray) -> None:
@@ -185,6 +202,12 @@ def train_controller(
     names = _checked_keypoints(env, keypoints)
     steps = whole_number("steps", steps)
     simulated = KeypointEnv(env, names, MountingError(camera_shift, camera_turn), real_number("noise", noise))
+    if len(names) == 1 and (camera_shift or camera_turn):
+        warnings.warn(
+            f"with one keypoint, a controller cannot tell whether {names[0]} has moved or the camera has: "
+            "add a keypoint on the robot's hand, or pass camera_shift=0 and camera_turn=0",
+            stacklevel=2,
+        )
     defaults: dict[str, Any] = {
         "actor_lr": 2e-3,
         "weight_decay": 0.5,
