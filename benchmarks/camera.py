@@ -3,7 +3,7 @@
 python benchmarks/camera.py speed                       # what a frame costs
 python benchmarks/camera.py table --seed 1 --out DIR    # four ways to a policy, each scored in two looks
 
-In the table, the split policy with transferred vision is that of examples/camera_to_arm.py, and each end-to-end
+In the table, the split policy with transferred vision is that of examples/camera_to_arm.py. Each end-to-end
 policy then trains for as long as that did. Every policy is kept in DIR, and one that is there is only scored.
 """
 

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     from minitensor.policy.joined import JoinedPolicy
     from minitensor.policy.policy import Policy, check_fits
     from minitensor.policy.stage import as_seen_by
-    from minitensor.rl.teacher import is_script, policy_named
+    from minitensor.rl.named_policy import is_script, policy_named
     from minitensor.runs.policy_file import load_policy
     from minitensor.runs.progress import scores
 

@@ -21,6 +21,14 @@ _TRIAL = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco
 _working: set[str] = set()  # the libraries that have passed the trial
 
 
+def _no_opengl(wanted: str) -> RuntimeError:
+    state = f"MUJOCO_GL={wanted} fails" if wanted else "none works"
+    return RuntimeError(
+        f"MuJoCo needs an OpenGL library to draw, and {state}. "
+        "Install libosmesa6 (Debian, Ubuntu) or mesa-libOSMesa (Fedora); for a GPU, libegl1"
+    )
+
+
 def _choose_opengl() -> str:
     """Each library is tried in a process of its own, since a failed one may crash, and cannot be undone."""
     wanted = os.environ.get("MUJOCO_GL", "")
@@ -40,11 +48,17 @@ def _choose_opengl() -> str:
             os.environ["MUJOCO_GL"] = library
             _working.add(library)
             return library
-    state = f"MUJOCO_GL={wanted} fails" if wanted else "none works"
-    raise RuntimeError(
-        f"MuJoCo needs an OpenGL library to draw, and {state}. "
-        "Install libosmesa6 (Debian, Ubuntu) or mesa-libOSMesa (Fedora); for a GPU, libegl1"
-    )
+    raise _no_opengl(wanted)
+
+
+def import_mujoco() -> None:
+    """MuJoCo loads the library that MUJOCO_GL names as it is imported, and fails obscurely without it."""
+    try:
+        importlib.import_module("mujoco")
+    except (AttributeError, OSError, RuntimeError) as error:
+        if wanted := os.environ.get("MUJOCO_GL"):
+            raise _no_opengl(wanted) from error
+        raise
 
 
 def opengl_context(width: int, height: int) -> Any:

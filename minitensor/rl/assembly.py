@@ -26,6 +26,7 @@ from minitensor.rl.agent import Agent, Task
 from minitensor.rl.algorithms.dagger import DAgger
 from minitensor.rl.configuration import Configuration, Plan
 from minitensor.rl.input_layout import additions_for
+from minitensor.rl.named_policy import policy_named
 from minitensor.rl.overrides import sees_only_observations
 from minitensor.rl.recurrent import state_width
 from minitensor.rl.runners.layout import choose_layout
@@ -203,7 +204,7 @@ def _give_teacher(agent: Agent, teacher: Any) -> None:
     elif teacher is None:
         raise ValueError("dagger imitates a teacher: name a run's folder or module:function with --teacher")
     else:
-        agent.learn_from_teacher(teacher)
+        agent.learn_from_teacher(policy_named(teacher))
 
 
 def _show_demonstrations(agent: Agent, dataset: str, env_name: str) -> None:

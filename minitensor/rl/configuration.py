@@ -23,7 +23,7 @@ from minitensor.config.settings import Settings
 from minitensor.datasets.demonstrations import folder_of
 from minitensor.envs import make
 from minitensor.envs.game import Game, game_in
-from minitensor.rl import fine_tuning, registry, teacher
+from minitensor.rl import fine_tuning, named_policy, registry
 from minitensor.rl.agent import Agent
 from minitensor.rl.registry import ALGORITHMS, defaults_of, groups_of
 from minitensor.rl.runners.apex import ApexSettings
@@ -437,7 +437,7 @@ class Configuration:
             saved["runner"] = plan.runner
         if self.demos:
             saved["demos"] = self.demos
-        if teacher_name := teacher.name_of(self.teacher):
+        if teacher_name := named_policy.name_of(self.teacher):
             saved["teacher"] = teacher_name
         if self.init_name:
             saved["init"] = self.init_name

@@ -3,53 +3,15 @@
 from __future__ import annotations
 
 import copy
-import importlib
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from minitensor.backends.dtypes import Array
-from minitensor.envs import make
 from minitensor.policy.policy import Policy, check_fits
-from minitensor.runs.policy_file import load_policy
 from minitensor.spaces.observations import is_a, row_of
 from minitensor.spaces.schema import Steps
-
-
-def is_script(name: str) -> bool:
-    """Whether it is "module:function", and not the path of a saved policy."""
-    return ":" in name and not Path(name).exists()
-
-
-def _imported(name: str) -> Any:
-    module, _, member = name.partition(":")
-    make.check_is_module(module, member)
-    try:
-        return getattr(importlib.import_module(module), member)
-    except (ModuleNotFoundError, AttributeError) as error:
-        raise ValueError(f"cannot import the policy {name!r}: {error}") from None
-
-
-def policy_named(source: Any) -> Callable[..., Any]:
-    """From a run's folder, a policy file, "module:function", a function, or a class to make one of."""
-    if isinstance(source, str | os.PathLike):
-        name = os.fspath(source)
-        source = _imported(name) if is_script(name) else load_policy(name)
-    policy: Callable[..., Any] = source() if isinstance(source, type) else source
-    if not callable(policy):
-        raise TypeError(
-            'a teacher is a saved policy, "module:function", or a function from an observation to an action; '
-            f"got {source!r}"
-        )
-    return policy
-
-
-def name_of(teacher: Any) -> str:
-    """What `policy_named` takes to find it again, or ""."""
-    return os.fspath(teacher) if isinstance(teacher, os.PathLike) else make.name_of(teacher)
 
 
 def check_teacher_fits(teacher: Any, observation_space: Any, action_space: Any) -> None:
@@ -72,8 +34,14 @@ def _with_tuples(space: Any, observation: Any) -> Any:
 class Teacher:
     """Labels steps. It sees the observation's `key`, or the whole observation if that is empty."""
 
-    def __init__(self, source: Any, observation_space: Any, action_space: Any, key: str) -> None:
-        self._policy = policy_named(source)
+    def __init__(
+        self, policy: Callable[..., Any], observation_space: Any, action_space: Any, key: str
+    ) -> None:
+        if not callable(policy):
+            raise TypeError(
+                f"teacher must be a function, or a policy such as load_policy gives; got {policy!r}"
+            )
+        self._policy = policy
         self._space = observation_space
         self._key = key
         check_teacher_fits(self._policy, observation_space[key] if key else observation_space, action_space)

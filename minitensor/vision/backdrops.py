@@ -61,7 +61,7 @@ def backdrops(
     images = np.empty((count, 3, *size), np.uint8)
     for image in images:
         if photographs and generator.random() < _SHARE_OF_PHOTOGRAPHS:
-            backdrop = _crop(photographs[generator.integers(len(photographs))], size, generator)
+            backdrop = _crop(photographs[int(generator.integers(len(photographs)))], size, generator)
         else:
             backdrop = _pattern(size, generator)
         image[...] = backdrop.transpose(2, 0, 1)

@@ -24,7 +24,8 @@ from minitensor.optim.lr_scheduler import CosineAnnealingLR
 from minitensor.policy.trace import record
 from minitensor.policy.vision import Vision
 from minitensor.random import drawing_from, new_stream, randint
-from minitensor.rl.teacher import check_teacher_fits, policy_named
+from minitensor.rl.named_policy import policy_named
+from minitensor.rl.teacher import check_teacher_fits
 from minitensor.rl.training import Run, train
 from minitensor.runs.progress import say
 from minitensor.tensor import Tensor

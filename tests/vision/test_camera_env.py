@@ -86,9 +86,10 @@ def test_a_mistake_in_a_look_is_named(arguments):
 
 
 @pytest.mark.slow
-def test_without_opengl_it_says_what_to_install():
+@pytest.mark.parametrize("library", ["glfw", "absent"])  # they fail at the first frame, and on import
+def test_without_opengl_it_says_what_to_install(library):
     code = "from minitensor.vision import CameraEnv; CameraEnv('Reacher-v5').reset()"
-    result = python("-c", code, DISPLAY="", WAYLAND_DISPLAY="", MUJOCO_GL="glfw")
+    result = python("-c", code, DISPLAY="", WAYLAND_DISPLAY="", MUJOCO_GL=library)
     assert "Install libosmesa6" in result.stderr.splitlines()[-1]
 
 

@@ -49,6 +49,11 @@ def test_a_controller_learns_from_keypoints_and_never_sees_the_state():
     assert {leaf.path[0] for leaf in run.policy.observations.leaves} == {"joints", "keypoints", "offsets"}
 
 
+def test_a_lone_keypoint_under_a_moving_camera_gets_a_warning():
+    with pytest.warns(match="whether ball has moved or the camera has"):
+        train_controller(CameraEnv(Desk), ["ball"], teacher, steps=1, eval_episodes=0)
+
+
 @pytest.mark.parametrize("size", [(8, 8), (13, 21), (50, 30)])
 def test_the_vision_networks_gradient_is_that_of_its_loss(size):
     network = KeypointNetwork(size, 2)

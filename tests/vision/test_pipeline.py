@@ -2,16 +2,17 @@
 
 import re
 
+import mujoco
 import numpy as np
 import pytest
 from PIL import Image
 
 import minitensor as mt
-from examples.camera_task import Desk, teacher
+from examples.camera_task import XML, Desk, teacher
 from minitensor.cli import main
 from minitensor.runs.overlay import COLORS
 from minitensor.vision import CameraEnv, Look, join, train_controller, train_vision
-from minitensor.vision.frames import render_frames
+from minitensor.vision.frames import MOVING, SKY, SURFACES, TRACKED, render_frames
 from minitensor.vision.mounting import MountingError
 from tests.processes import ROOT, python
 
@@ -93,6 +94,19 @@ def test_frames_have_the_textures_of_the_look(opengl, mounting):
     assert red == blue == 0 < green
 
 
+def test_a_small_fixture_and_the_body_under_a_site_are_never_pasted_over(opengl):
+    post = '<geom type="sphere" size="0.03" pos="0.3 0.3 0.05"/>'
+    site = '<site name="centre" size="0.001"/><geom type="sphere"'
+    desk = Desk()
+    desk.model = mujoco.MjModel.from_xml_string(
+        XML.replace('<geom type="sphere"', site).replace("</worldbody>", f"{post}</worldbody>")
+    )
+    desk.data = mujoco.MjData(desk.model)
+    with CameraEnv(desk, "front", 64, hide=["hand"]) as env:
+        (layers,) = render_frames(env, ["centre"], teacher, 1, MountingError(0, 0), seed=0).layers
+    assert set(np.unique(layers)) == {SKY, SURFACES, MOVING, TRACKED}
+
+
 def test_a_keypoint_that_is_out_of_view_gets_a_warning(opengl):
     with (
         CameraEnv(Desk, {"lookat": [5, 0, 0], "distance": 1}, 16) as env,
@@ -106,5 +120,6 @@ def test_the_fetch_example_runs_at_a_tiny_size(opengl):
     result = python(ROOT / "examples/camera_to_arm.py", "--seed=1", "--out=arm", *sizes, cwd=".")
     assert result.returncode == 0, result.stderr
     assert len(re.findall(r"\d+%", result.stdout.splitlines()[-1])) == 2
+    assert "object0 has a median error of" in result.stdout
     leaves = mt.load_policy("arm").observations.leaves
     assert [leaf.path for leaf in leaves] == [["desired_goal"], ["image"], ["joints"]]

@@ -24,6 +24,7 @@ IMAGE, MASK, JOINTS, STATE = "image", "mask", "joints", "state"  # keys of the o
 SHORTEST_SIDE, LONGEST_SIDE = 8, 2048
 MOST_CAMERAS = 16
 _MOST_MASKS = 255
+_DESCRIBED = ("camera", "size", "joints", "keep", "hide")
 _WHITE = (1.0, 1.0, 1.0)
 
 
@@ -54,10 +55,9 @@ def _name_of(source: make.EnvSource) -> str:
     registered = gymnasium.registry.get(spec.id) if spec else None
     if spec is None or registered is None or spec.additional_wrappers:
         return ""
-    changed = {key for key, value in spec.kwargs.items() if value is not registered.kwargs.get(key)}
-    is_same = all(
-        np.array_equal(spec.kwargs[key], registered.kwargs.get(key)) for key in changed - {"render_mode"}
-    )
+    usual: Any = registered.kwargs
+    changed = {key for key, value in spec.kwargs.items() if value is not usual.get(key)}
+    is_same = all(np.array_equal(spec.kwargs[key], usual.get(key)) for key in changed - {"render_mode"})
     return spec.id if is_same and spec.max_episode_steps == registered.max_episode_steps else ""
 
 
@@ -72,6 +72,8 @@ class CameraEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
     observation to pass on, in place of "desired_goal". What `hide` names is not drawn. With `state`, the key
     "state" holds the environment's whole observation, for a teacher or a critic.
     """
+
+    observation_space: spaces.Dict
 
     def __init__(
         self,
@@ -269,9 +271,8 @@ def with_cameras(env: make.AnyEnv, description: Mapping[str, Any]) -> make.AnyEn
     space, _ = make.spaces(env)
     if isinstance(space, spaces.Dict) and IMAGE in space.spaces:
         return env
-    return CameraEnv(
-        env, **{name: description.get(name) for name in ("camera", "size", "joints", "keep", "hide")}
-    )
+    arguments: dict[str, Any] = {name: description[name] for name in _DESCRIBED if name in description}
+    return CameraEnv(env, **arguments)
 
 
 def joined(views: Sequence[Array]) -> Array:

@@ -107,7 +107,8 @@ class Renderer:
         """The shape at each pixel (height, width), or NO_SHAPE."""
         # MuJoCo gives the scene's geom number i the colour i + 1, with red as its lowest byte.
         numbers = self._render(as_segments=True) @ np.array([1, 2**8, 2**16])
-        return np.array([NO_SHAPE, *self._shapes]).take(numbers, mode="clip")
+        shapes: Array = np.array([NO_SHAPE, *self._shapes]).take(numbers, mode="clip")
+        return shapes
 
     def depth(self) -> Array:
         """Of what was last drawn: each pixel's distance along the camera's forward axis."""

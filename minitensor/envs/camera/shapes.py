@@ -66,7 +66,7 @@ class Points:
     """The centres of named sites, geoms or bodies. A name that several have means the first of those."""
 
     def __init__(self, model: Any, names: Sequence[str]) -> None:
-        places = {}
+        places: dict[str, tuple[str, int]] = {}
         for kind, field in reversed(_POSITIONS.items()):
             places |= {name: (field, number) for name, number in ids_by_name(model, kind).items()}
         for name in names:

@@ -14,6 +14,7 @@ from minitensor.rl.algorithms.bc import ClonedActor, cloning_gradient
 from minitensor.rl.batch import Batch, Losses
 from minitensor.rl.networks import Network
 from minitensor.rl.off_policy import OffPolicyAgent, OffPolicySettings
+from minitensor.rl.teacher import Teacher
 from minitensor.spaces.schema import Steps
 from minitensor.tensor import Tensor
 
@@ -65,10 +66,8 @@ class DAgger(OffPolicyAgent):
     def make_actor(self) -> Actor:
         return ClonedActor(self, self.actor)
 
-    def learn_from_teacher(self, teacher: Any) -> None:
-        """Ask `teacher` about every step from now on. It is a policy, a function, or the name of either."""
-        from minitensor.rl.teacher import Teacher  # here, since it needs Gymnasium
-
+    def learn_from_teacher(self, teacher: Callable[..., Any]) -> None:
+        """Ask `teacher` about every step from now on. It is a policy, or a function of an observation."""
         if self.replay.relabels:
             raise ValueError("a teacher's action is for the goal that it saw: use a Replay without hindsight")
         observation_space, action_space = self._spaces
