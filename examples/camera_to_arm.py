@@ -24,7 +24,7 @@ from minitensor.vision import CameraEnv, join, train_controller, train_vision
 # The gripper is the controller's reference: its joints say where it is, wherever the camera has moved.
 KEYPOINTS = ["object0", "robot0:grip"]
 FRAMES = 12_000
-UPDATES = 6500
+UPDATES = 11_000
 STEPS = 100_000
 
 

@@ -46,11 +46,12 @@ def _stripes(size: tuple[int, int], generator: np.random.Generator) -> Array:
 def _pattern(size: tuple[int, int], generator: np.random.Generator) -> Array:
     """A colour, with a few layers of clouds or stripes on it. Some layers have sharp edges."""
     image = np.zeros((*size, 3)) + generator.uniform(60, 200) + generator.normal(0, 20, 3)
+    contrast = generator.choice([25, 60], p=[0.65, 0.35])  # a bold pattern has patches that look like objects
     for _ in range(generator.integers(4)):
         layer = _clouds(size, generator) if generator.random() < 0.7 else _stripes(size, generator)
         if generator.random() < 0.4:
             layer = 2.0 * (layer > generator.uniform(0, 1)) - 0.5
-        image += layer[..., None] * (generator.normal(0, 25) + generator.normal(0, 6, 3))
+        image += layer[..., None] * (generator.normal(0, contrast) + generator.normal(0, 6, 3))
     return image.clip(0, 255)
 
 

@@ -61,14 +61,20 @@ def _layers_of_pixels(layers_of_shapes: Array, seen: Array) -> Array:
     return layers
 
 
+def _chance_of_straying(generator: np.random.Generator) -> float:
+    """The share of an episode's actions that are random, and not the teacher's."""
+    never = 0.0  # shows the task done, when the hand often hides its object
+    sometimes = generator.uniform(0, 0.6)  # as a controller will
+    always = 1.0  # or the network would learn to look for an object wherever the hand is
+    return float(generator.choice([never, sometimes, always], p=[0.25, 0.4, 0.35]))
+
+
 def _moments(
     env: make.Env, teacher: Callable[[Any], Any] | None, seed: int, generator: np.random.Generator
 ) -> Iterator[None]:
     """Plays for ever, and pauses at the moments that are to be drawn.
 
-    In most episodes some of the teacher's actions are replaced by random ones, since a controller will stray
-    from its path. The others show the task done, when the hand often hides its object. Episodes are cut at
-    random, since a teacher that has finished stands still.
+    Episodes are cut at random, since a teacher that has finished stands still.
     """
     actions = actions_of(make.action_space(env))
     longest = min(make.time_limit(env) or _LONGEST_EPISODE, _LONGEST_EPISODE)
@@ -78,7 +84,7 @@ def _moments(
         if hasattr(teacher, "reset"):
             teacher.reset()  # type: ignore[union-attr]
         yield
-        chance_of_straying = max(generator.uniform(-0.3, 0.6), 0)
+        chance_of_straying = _chance_of_straying(generator)
         for _ in range(1 + int(longest * generator.random() ** 1.5)):
             action = teacher(state) if teacher else None
             if teacher is None or generator.random() < chance_of_straying:
