@@ -78,7 +78,7 @@ class Vision:
         return cls(trace, description["keypoints"], description["camera"], description["env"])
 
     def save(self, path: state.PathLike) -> None:
-        """Write one safetensors file that `Vision.load` reads."""
+        """Write one safetensors file that `Vision.load(path)` reads, with no need of MuJoCo or OpenGL."""
         description, arrays = self.describe()
         state.write_file(path, arrays, {"vision": description})
 

@@ -437,7 +437,7 @@ class Configuration:
             saved["runner"] = plan.runner
         if self.demos:
             saved["demos"] = self.demos
-        if teacher_name := named_policy.name_of(self.teacher):
+        if self.teacher is not None and (teacher_name := named_policy.name_of(self.teacher)):
             saved["teacher"] = teacher_name
         if self.init_name:
             saved["init"] = self.init_name

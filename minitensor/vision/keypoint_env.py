@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import numpy as np
@@ -43,7 +43,7 @@ class KeypointEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._points = Points(camera_env.model, self._names)
         self._generator = np.random.default_rng()
 
-        readings = dict(camera_env.observation_space.items())
+        readings = dict(cast(spaces.Dict, camera_env.observation_space).items())
         for key in (IMAGE, MASK):
             readings.pop(key, None)
         inputs = self._inputs(np.zeros((len(camera_env.cameras), len(names), 2)))

@@ -73,8 +73,6 @@ class CameraEnv(gymnasium.Wrapper[Any, Any, Any, Any]):
     "state" holds the environment's whole observation, for a teacher or a critic.
     """
 
-    observation_space: spaces.Dict
-
     def __init__(
         self,
         env: make.EnvSource,
