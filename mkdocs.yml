@@ -25,6 +25,7 @@ nav:
       - atari.md
       - emulator.md
       - fetch.md
+      - camera.md
   - Many agents and runs:
       - teams.md
       - self-play.md

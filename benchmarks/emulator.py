@@ -13,14 +13,13 @@ from __future__ import annotations
 import argparse
 import os
 import statistics
-import subprocess
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import gymnasium
 import numpy as np
+from timing import race, repeated
 
 import minitensor as mt
 from minitensor.atari.games import GAMES, rom_name
@@ -86,35 +85,23 @@ def envpool_step(game: str, count: int) -> Step:
 EMULATORS = {"minitensor": our_step, "ale-py": ale_step, "EnvPool": envpool_step}
 
 
-def steps_a_second(emulator: str, game: str, args: argparse.Namespace) -> float:
-    """The median over the timed batches, so that another program's burst does not count."""
-    step = EMULATORS[emulator](game, args.consoles)
-    times = []
-    for _ in range(args.steps):
-        began = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - began)
-    return args.consoles / statistics.median(times)
+def print_rates(name: str, rates: Sequence[float]) -> None:
+    ours, *peers = rates
+    print(
+        f"| {name} | {' | '.join(f'{rate:,.0f}' for rate in rates)} | {ours / max(peers):.1f} |", flush=True
+    )
 
 
 def speed(args: argparse.Namespace) -> None:
-    """Each emulator has a process of its own, so that no library's threads disturb another's."""
-    if args.only:
-        print(*(steps_a_second(args.only, game, args) for game in args.games))
-        return
-    print(f"| Game | {' | '.join(EMULATORS)} | Ratio to the faster peer |")
+    print(f"| Game | {' | '.join(EMULATORS)} | × the faster peer |")
     print("| --- " * (len(EMULATORS) + 2) + "|")
-    sizes = ["--consoles", str(args.consoles), "--steps", str(args.steps)]
-    rates = []
-    for emulator in EMULATORS:
-        command = [sys.executable, __file__, "speed", *sizes, "--only", emulator, "--games", *args.games]
-        rates.append([float(rate) for rate in subprocess.check_output(command, text=True).split()])
-    rows = dict(zip(args.games, zip(*rates, strict=True), strict=True))
-    rows["geometric mean"] = tuple(map(statistics.geometric_mean, rates))
-    for name, (ours, *peers) in rows.items():
-        print(
-            f"| {name} | {' | '.join(f'{rate:,.0f}' for rate in (ours, *peers))} | {ours / max(peers):.1f} |"
-        )
+    rows = []
+    for game in args.games:
+        contenders = {name: repeated(make(game, args.consoles)) for name, make in EMULATORS.items()}
+        seconds = race(contenders, args.rounds, seconds_a_turn=0.15, pause=0.01)
+        rows.append([args.consoles / seconds[name] for name in EMULATORS])
+        print_rates(game, rows[-1])
+    print_rates("geometric mean", [statistics.geometric_mean(rates) for rates in zip(*rows, strict=True)])
 
 
 def main() -> None:
@@ -133,8 +120,7 @@ def main() -> None:
     mode = modes.add_parser("speed", parents=[shared], help="agent steps a second")
     mode.set_defaults(run=speed)
     mode.add_argument("--consoles", type=int, default=16)
-    mode.add_argument("--steps", type=int, default=300, help="of each console")
-    mode.add_argument("--only", choices=EMULATORS, help="time one emulator, in this process")
+    mode.add_argument("--rounds", type=int, default=7, help="turns for each emulator")
 
     args = parser.parse_args()
     args.run(args)
