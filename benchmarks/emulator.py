@@ -87,9 +87,8 @@ EMULATORS = {"minitensor": our_step, "ale-py": ale_step, "EnvPool": envpool_step
 
 def print_rates(name: str, rates: Sequence[float]) -> None:
     ours, *peers = rates
-    print(
-        f"| {name} | {' | '.join(f'{rate:,.0f}' for rate in rates)} | {ours / max(peers):.1f} |", flush=True
-    )
+    cells = " | ".join(f"{rate:,.0f}" for rate in rates)
+    print(f"| {name} | {cells} | {ours / max(peers):.1f} |", flush=True)
 
 
 def speed(args: argparse.Namespace) -> None:
