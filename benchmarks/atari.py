@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import os
 import re
@@ -136,10 +137,11 @@ def speed(args: argparse.Namespace) -> None:
     print(f"ratio {max(rates['minitensor']) / max(rates['Stable-Baselines3']):.2f}")
 
 
-def score_on_ale(policy: rl.Policy, env_id: str, settings: dict[str, Any], games: int) -> float:
+def score_on_ale(agent: rl.Agent, env_id: str, settings: dict[str, Any], games: int) -> float:
     """A policy from our own emulator is scored on the same game in ALE, with the same arguments."""
     name = re.sub(r"^minitensor/(\w+)-v0$", r"ALE/\1-v5", env_id)
     given = {key.removeprefix("env."): value for key, value in settings.items() if key.startswith("env.")}
+    policy = functools.partial(agent.act, explore=False)
     with make.opened(name, given) as env:
         return statistics.mean(episode.total_reward for episode in evaluation.evaluate(env, policy, games))
 
@@ -165,7 +167,7 @@ def minutes_to_score(args: argparse.Namespace, seed: int) -> float:
             line = f"seed {seed}  step {trainer.step:>9,}  {minutes:5.1f} min  training {recent:7.1f}"
             score = -math.inf
             if recent >= args.target - args.margin * abs(args.target) or trainer.step == trainer.steps:
-                score = score_on_ale(trainer.policy(), args.env, settings, args.games)
+                score = score_on_ale(trainer.agent, args.env, settings, args.games)
                 evaluating += time.perf_counter() - paused
                 line += f"  {args.games} unseen games on ALE {score:7.1f}"
             print(line, flush=True)
