@@ -52,8 +52,7 @@ class Options:
                     raise TypeError(f"{name} must be true or false, got {value!r}")
             else:
                 largest = _LARGEST.get(name, _SEEDS - 1)
-                if whole_number(name, value, least=0 if name == "noop_max" else 1) > largest:
-                    raise ValueError(f"{name} must be at most {largest}, got {value}")
+                whole_number(name, value, least=0 if name == "noop_max" else 1, most=largest)
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Options:

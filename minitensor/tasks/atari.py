@@ -37,12 +37,6 @@ _SHAPES = {
 _SHOWN_IN_A_BATCH = {"stack": console.SHOWS_STACK, "ram": console.SHOWS_NOTHING}
 
 
-def _at_most(name: str, value: Any, least: int, most: int) -> int:
-    if whole_number(name, value, least=least) > most:
-        raise ValueError(f"{name} must be at most {most}, got {value}")
-    return int(value)
-
-
 class Atari(TensorEnv):
     """An episode is a whole game, and rewards are the game's own. docs/emulator.md gives the arguments."""
 
@@ -73,9 +67,9 @@ class Atari(TensorEnv):
             noop_max = 30 if obs_type == "stack" else 0
         self._game = game
         self._obs_type = obs_type
-        self._frameskip = _at_most("frameskip", frameskip, 1, _MOST_FRAMESKIP)
+        self._frameskip = whole_number("frameskip", frameskip, most=_MOST_FRAMESKIP)
         self._stickiness = real_number("repeat_action_probability", repeat_action_probability, "[0, 1]")
-        self._start_count = max(_at_most("noop_max", noop_max, 0, console.MOST_STARTS), 1)
+        self._start_count = max(whole_number("noop_max", noop_max, least=0, most=console.MOST_STARTS), 1)
         self._action_names = (ALL_ACTIONS if full_action_space else GAMES[game].actions).split()
         self._buttons = [buttons_of(name) for name in self._action_names]
         self._loaded = load_named(game)

@@ -44,7 +44,7 @@ class RecordedCollector(Collector):
         with selection.using(actor.backend):
             self._copies = TensorCopies(rules, envs, settings.seed, limit=time_limit)
             if settings.end_at_life_loss:
-                self._lives()
+                self._lives()  # raises now, and not in the first step, if the task has no lives
             self._reports_success = rules.success(self._copies.state) is not None
             self._round = schema.allocate(most_turns, envs, make=empty)
             self._turn = zeros((), "int64")
